@@ -35,7 +35,7 @@ def prepare_model_directory(job: Job, depth: int) -> Path:
 
 def load_keras_model(job: Job, depth: int, dtype: str | None = None) -> "NanochatCausalLM":
     """Returns the `NanochatCausalLM`, by default with `job.variant` as its dtype."""
-    from keras_nanochat.commands.model_loading import load_for_inference
+    from keras_nanochat.run_store.model_loading import load_for_inference
 
     preset_directory = prepare_model_directory(job, depth) / "model"
     return load_for_inference(preset_directory, dtype or job.variant or None)

@@ -87,7 +87,7 @@ def measure_throughput(options: argparse.Namespace) -> dict:
     """Alternates between the engine and the server. Each client sends its requests in turn."""
     with start_server(options.model) as (port, process):
         import keras_nanochat as kn
-        from keras_nanochat.commands.model_loading import load_for_inference
+        from keras_nanochat.run_store.model_loading import load_for_inference
 
         engine, rng = kn.Engine(load_for_inference(options.model)), random.Random(0)
         prompts = [rng.choices(range(256), k=PROMPT_LENGTH) for _ in range(CLIENT_COUNT)]

@@ -19,7 +19,7 @@ VARIANTS = (*UPSTREAM_VARIANTS, "jax", "torch")
 def measure_bits_per_byte(run: Path, corpus: Path) -> float:
     """Scores the first 256 tokens after BOS of each validation document that has that many."""
     import keras_nanochat as kn
-    from keras_nanochat.data.sources.corpus import load_corpus
+    from keras_nanochat.data.discovery.corpus import load_corpus
 
     lm = kn.from_preset(run, dtype="float32")
     texts = [text for chunk in load_corpus(corpus, "validation") for text in chunk.read_documents()]

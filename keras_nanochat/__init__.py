@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`.
     from keras_nanochat import data, portability
-    from keras_nanochat.callbacks.checkpoint import Checkpoint
     from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
+    from keras_nanochat.commands.ablation.compare import compare
+    from keras_nanochat.commands.ablation.sweep import sweep
     from keras_nanochat.commands.bench import bench
-    from keras_nanochat.commands.compare import compare
     from keras_nanochat.commands.demo import demo
     from keras_nanochat.commands.doctor import doctor
     from keras_nanochat.commands.evaluate import evaluate
@@ -22,11 +22,10 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`.
     from keras_nanochat.commands.serve import serve
     from keras_nanochat.commands.sft import sft
     from keras_nanochat.commands.speedrun import speedrun
-    from keras_nanochat.commands.sweep import sweep
     from keras_nanochat.commands.tokenizer import train_tokenizer
     from keras_nanochat.config.architecture import Architecture
     from keras_nanochat.config.recipe import Recipe, Schedule
-    from keras_nanochat.data.sources.download import download
+    from keras_nanochat.data.discovery.climbmix import download
     from keras_nanochat.distribution.mesh import distribute
     from keras_nanochat.evaluation.bits_per_byte import bits_per_byte
     from keras_nanochat.generation.engine import Engine
@@ -36,6 +35,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`.
     from keras_nanochat.model.decoder import NanochatDecoder
     from keras_nanochat.optimizer.muon_adamw import MuonAdamW
     from keras_nanochat.optimizer.parameter_groups import ParameterGroup
+    from keras_nanochat.run_store.checkpoint import Checkpoint
     from keras_nanochat.tokenizer.preprocessor import NanochatCausalLMPreprocessor
     from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
     from keras_nanochat.trainer.dispatcher import UpdateCallback
@@ -44,7 +44,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot follow `__getattr__`.
 # The module that defines each public name. A subpackage maps to itself.
 _API_MODULES = {
     "Architecture": "config.architecture",
-    "Checkpoint": "callbacks.checkpoint",
+    "Checkpoint": "run_store.checkpoint",
     "Engine": "generation.engine",
     "MuonAdamW": "optimizer.muon_adamw",
     "NanochatAttention": "model.attention",
@@ -61,12 +61,12 @@ _API_MODULES = {
     "UpdateCallback": "trainer.dispatcher",
     "bench": "commands.bench",
     "bits_per_byte": "evaluation.bits_per_byte",
-    "compare": "commands.compare",
+    "compare": "commands.ablation.compare",
     "data": "data",
     "demo": "commands.demo",
     "distribute": "distribution.mesh",
     "doctor": "commands.doctor",
-    "download": "data.sources.download",
+    "download": "data.discovery.climbmix",
     "evaluate": "commands.evaluate",
     "export": "commands.export",
     "from_preset": "causal_lm",
@@ -77,7 +77,7 @@ _API_MODULES = {
     "serve": "commands.serve",
     "sft": "commands.sft",
     "speedrun": "commands.speedrun",
-    "sweep": "commands.sweep",
+    "sweep": "commands.ablation.sweep",
     "train_tokenizer": "commands.tokenizer",
 }
 if not TYPE_CHECKING:  # Type checkers cannot evaluate this, and use the imports above.

@@ -17,8 +17,8 @@ from keras_nanochat.config.execution import ExecutionOptions, ExecutionPlan
 from keras_nanochat.config.recipe import Recipe
 from keras_nanochat.data.input_checks import complete_model_inputs
 from keras_nanochat.exporters.transformers import export_transformers
-from keras_nanochat.formats import saving
 from keras_nanochat.formats.resolve import resolve_preset
+from keras_nanochat.formats.writing import saving
 from keras_nanochat.generation import keras_hub_api
 from keras_nanochat.generation.model_runner import ModelRunnerCache
 from keras_nanochat.model import prediction

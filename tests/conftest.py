@@ -11,7 +11,8 @@ os.environ["TORCH_COMPILE_DISABLE"] = "1"  # It takes minutes, so only `make ver
 os.environ["OMP_NUM_THREADS"] = "1"  # Workers' threads would spin while they wait for a core.
 if "PYTEST_XDIST_WORKER" not in os.environ:  # One run's processes share all that they compile.
     CACHE = tempfile.TemporaryDirectory()
-    os.environ["XDG_CACHE_HOME"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = CACHE.name
+    os.environ["XDG_CACHE_HOME"] = CACHE.name
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", CACHE.name)
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 gc.disable()  # Imports create no garbage, and scanning for it takes a quarter of their time.

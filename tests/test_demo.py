@@ -8,7 +8,7 @@ from helpers import BACKEND, run_cli
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
-from keras_nanochat.data.sources import toy
+from keras_nanochat.data.tasks import toy
 from keras_nanochat.evaluation.chat_tasks import generate_replies
 from keras_nanochat.formats.keras_preset import BUILT_IN_DIRECTORY
 

@@ -9,8 +9,9 @@ import keras_nanochat as kn
 
 ROOT = Path(kn.__file__).parent
 # A package may import only those that follow it.
-LAYERS = """cli commands server portability callbacks evaluation causal_lm exporters
-trainer generation data optimizer tokenizer model formats distribution backends config utils"""
+LAYERS = """cli commands server portability run_store callbacks evaluation causal_lm exporters
+trainer generation data optimizer tokenizer model formats run_store.mirror run_store.layout
+distribution backends config utils"""
 
 
 def test_works_without_tensorflow_or_the_other_backend():
@@ -56,12 +57,17 @@ def iterate_imports(tree, package):
 def find_upward_imports(source, relative_path):
     """Returns the imports in `source` that violate `LAYERS`. The root package ranks with `cli`."""
     ranks = {name: index for index, name in enumerate(LAYERS.split())}
-    rank = ranks[relative_path.parts[0].removesuffix(".py")]
+
+    def get_rank(parts):
+        return ranks.get(".".join(parts[:2]), ranks.get("".join(parts[:1]), 0))
+
+    rank = get_rank(relative_path.with_suffix("").parts)
+    assert rank or relative_path.parts[0] == "cli"
     names = iterate_imports(ast.parse(source), ".".join([kn.__name__, *relative_path.parts[:-1]]))
     return [
         name
         for name in names
-        if (parts := [*name.split("."), ""])[0] == kn.__name__ and ranks.get(parts[1], 0) < rank
+        if (parts := name.split("."))[0] == kn.__name__ and get_rank(parts[1:]) < rank
     ]
 
 

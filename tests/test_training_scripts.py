@@ -13,7 +13,7 @@ from helpers import BACKEND, generate_conversations, write_jsonl
 from packaging.requirements import Requirement
 
 import keras_nanochat as kn
-from keras_nanochat.data.sources.download import CLIMBMIX
+from keras_nanochat.data.discovery.climbmix import CLIMBMIX
 
 TRAINING_DIRECTORY = Path(__file__).parents[1] / "training"
 BACKEND_BY_NOTEBOOK = {"kaggle_v5e8": "jax", "colab_one_chip": "jax", "free_gpu": "torch"}

@@ -5,7 +5,7 @@ import pytest
 from helpers import SHARED_DATA_DIRECTORY, format_flags, needs_shared, run_cli
 
 import keras_nanochat as kn
-from keras_nanochat.data.sources.corpus import load_corpus
+from keras_nanochat.data.discovery.corpus import load_corpus
 
 FLAGS = format_flags(
     vocab_size=4096,

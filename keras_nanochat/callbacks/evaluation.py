@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.data.chat_dataset import TokenizedConversation
+from keras_nanochat.data.conversations.dataset import TokenizedConversation
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
 from keras_nanochat.evaluation.bundle import CoreTask
 from keras_nanochat.evaluation.chat_tasks import ChatTasks

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_nanochat.cli.formatting import escape_control_characters
-from keras_nanochat.cli.streams import divert_stdout
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
 from keras_nanochat.utils.logging import logger
 
 if TYPE_CHECKING:
@@ -18,9 +18,9 @@ HELP_MESSAGE = "`clear` starts a new conversation, Ctrl-C stops a reply, `quit` 
 
 def run_chat(as_json: bool, model: str, dtype: str | None, step: int | None, **options: Any) -> int:
     """Loads `model`, and replies to the prompt or to each line of standard input."""
-    from keras_nanochat.commands.model_loading import load_for_inference
+    from keras_nanochat.run_store.model_loading import load_for_inference
 
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         lm = load_for_inference(model, dtype, step)
     run_chat_loop(lm, as_json=as_json, **options)
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 import keras_nanochat
 from keras_nanochat.cli import chat
 from keras_nanochat.cli.formatting import escape_control_characters, format_table
-from keras_nanochat.cli.streams import divert_stdout
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
 from keras_nanochat.utils.logging import logger
 
 QUESTIONS = ("Hello!", "Who are you?", "What is 347 * 12?", "How many r are in strawberry?")
@@ -25,7 +25,7 @@ What to try next:
 
 def run_demo(as_json: bool, out: Path) -> int:
     """Runs the demo and prints sample replies. At a terminal, it then starts a chat."""
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         result = keras_nanochat.demo(out)
         lm = keras_nanochat.from_preset(result["model"])
         replies = {question: lm.chat(question, temperature=0) for question in QUESTIONS}

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras_nanochat
 from keras_nanochat.cli.formatting import escape_control_characters
-from keras_nanochat.cli.streams import divert_stdout
-from keras_nanochat.commands.compare_tables import Table, build_tables
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
+from keras_nanochat.commands.ablation.tables import Table, build_tables
 
 
 def _align_columns(table: Table) -> str:
@@ -17,7 +17,7 @@ def _align_columns(table: Table) -> str:
 
 def print_comparison(function_name: str, as_json: bool, **flags: Any) -> int:
     """Calls `sweep` or `compare` and prints its tables. Returns 1 if a run failed."""
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         result = getattr(keras_nanochat, function_name)(**flags)
     if as_json:
         print(json.dumps(result))

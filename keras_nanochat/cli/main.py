@@ -12,7 +12,7 @@ import tyro
 import keras_nanochat
 from keras_nanochat.cli import chat, demo, experiments, imports, portability, serve, speedrun
 from keras_nanochat.cli.formatting import format_table
-from keras_nanochat.cli.streams import divert_stdout
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
 from keras_nanochat.config.commands.chat import ChatSettings
 from keras_nanochat.config.commands.data import DownloadSettings, TokenizerSettings
 from keras_nanochat.config.commands.diagnostics import BenchSettings, DoctorSettings, PlanSettings
@@ -28,7 +28,7 @@ from keras_nanochat.utils.logging import logger
 
 
 def _print_result(function_name: str, as_json: bool, **flags: Any) -> int:
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         result = getattr(keras_nanochat, function_name)(**flags)
     print(json.dumps(result) if as_json else format_table(result))
     return int(result.get("ok") is False)
@@ -120,7 +120,7 @@ def main(arguments: list[str] | None = None) -> None:
         import_file = keywords.pop("import_file", None)
         settings_class, run_command = COMMANDS[command]
         settings_class(**keywords)  # checks the values before the slow imports
-        with divert_stdout():
+        with redirect_stdout_to_stderr():
             imports.prepare_process(
                 import_keras=command not in portability.COMMANDS,
                 cache_all_compilations=command in ("chat", "serve"),  # It dominates their startup.

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 import keras_nanochat
-from keras_nanochat.cli.streams import divert_stdout
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
 
 
 def run_server(as_json: bool, **flags: Any) -> int:
     """Serves until the process is interrupted. With `as_json`, prints the addresses when ready."""
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         server = keras_nanochat.serve(**flags)
     with server:
         if as_json:

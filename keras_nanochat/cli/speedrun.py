@@ -6,13 +6,13 @@ from typing import Any
 
 import keras_nanochat
 from keras_nanochat.cli.formatting import escape_control_characters, format_table
-from keras_nanochat.cli.streams import divert_stdout
+from keras_nanochat.cli.streams import redirect_stdout_to_stderr
 from keras_nanochat.utils.logging import logger
 
 
 def run_speedrun(as_json: bool, **flags: Any) -> int:
     """Runs a speedrun, and prints its results and its sample chat."""
-    with divert_stdout():
+    with redirect_stdout_to_stderr():
         result = keras_nanochat.speedrun(**flags)
     if as_json:
         print(json.dumps(result))

@@ -4,7 +4,7 @@ import contextlib
 import sys
 
 
-def divert_stdout() -> contextlib.AbstractContextManager:
+def redirect_stdout_to_stderr() -> contextlib.AbstractContextManager:
     """Returns a context that sends `sys.stdout` to stderr.
 
     Keras, kagglehub and the user's own code print messages there. kagglehub keeps the stream that

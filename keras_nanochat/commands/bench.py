@@ -14,7 +14,6 @@ from keras_nanochat import backends
 from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.callbacks.profiler import PROFILED_STEPS, ProfilerCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands.doctor import get_versions
 from keras_nanochat.config.commands.diagnostics import BenchSettings
 from keras_nanochat.distribution import estimates
 from keras_nanochat.distribution.accelerators import compute_mfu
@@ -22,6 +21,7 @@ from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.utils.integers import check_range, round_up
 from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.versions import get_versions
 
 WARMUP_STEPS = 2  # not timed, because they compile
 CPU_FLAGS = {"depth": 4, "max_seq_len": 512, "total_batch_size": 8192}  # d12 would take hours

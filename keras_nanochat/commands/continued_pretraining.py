@@ -7,13 +7,13 @@ from typing import Any
 
 from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
-from keras_nanochat.commands.model_loading import get_sequence_length
 from keras_nanochat.config.commands.model import ModelSettings
 from keras_nanochat.config.commands.pretrain import CONTINUED_LR_FRAC, PretrainSettings
 from keras_nanochat.config.commands.step import StepSettings
 from keras_nanochat.config.recipe import Recipe, Schedule
-from keras_nanochat.data.sources.chunks import CorpusChunk
-from keras_nanochat.data.sources.corpus import estimate_text_bytes
+from keras_nanochat.data.discovery.corpus import estimate_text_bytes
+from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.run_store.model_loading import get_sequence_length
 from keras_nanochat.utils.logging import logger
 
 INHERITED_FIELDS = "embedding_lr unembedding_lr matrix_lr scalar_lr total_batch_size aspect_ratio"

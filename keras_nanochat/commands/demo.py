@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
-from keras_nanochat.commands import report
 from keras_nanochat.commands.pretrain import pretrain
 from keras_nanochat.commands.sft import sft
-from keras_nanochat.data.sources import toy
+from keras_nanochat.data.tasks import toy
 from keras_nanochat.evaluation.chat_tasks import generate_replies
 from keras_nanochat.evaluation.results import EvaluationResult, compute_accuracy
+from keras_nanochat.run_store import report
 from keras_nanochat.utils.files import write_atomically
 from keras_nanochat.utils.logging import logger
 

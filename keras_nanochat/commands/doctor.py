@@ -1,9 +1,7 @@
 """The `doctor` command: checks the installation, attention kernel, training and decoding."""
 
-import contextlib
 import importlib.metadata
 import os
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,21 +19,12 @@ from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.utils.versions import get_versions
 
-PACKAGES = ("keras-nanochat", "keras", "keras-hub", "jax", "jaxlib", "libtpu", "torch")
 NOTEBOOK_VARIABLES = {"KAGGLE_KERNEL_RUN_TYPE": "Kaggle", "COLAB_RELEASE_TAG": "Colab"}
 # Error relative to the norm of the reference result. bfloat16 rounds each value by up to 0.4%.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2, "float16": 5e-3}
 MAX_DECODING_ERROR = 0.1  # bfloat16 may prefer a token whose logit is nearly the maximum
-
-
-def get_versions() -> dict[str, str]:
-    """Returns the versions of Python and of each installed package in `PACKAGES`."""
-    versions = {"python": platform.python_version()}
-    for name in PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
 
 
 def find_setup_problems(device: DeviceInfo) -> Iterator[str]:

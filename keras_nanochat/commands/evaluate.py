@@ -10,11 +10,10 @@ import keras
 import keras_hub
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands import model_loading, scores
 from keras_nanochat.config.commands.evaluate import EvalSettings
+from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
 from keras_nanochat.data.pretraining_dataset import build_validation_batches, load_evaluation_split
-from keras_nanochat.data.sources.chunks import CorpusChunk
-from keras_nanochat.data.sources.resolve import get_source_name, resolve_source
+from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
 from keras_nanochat.evaluation.bundle import read_bundle
@@ -22,6 +21,7 @@ from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
 from keras_nanochat.evaluation.core import evaluate_core
 from keras_nanochat.evaluation.results import EvaluationResult, format_result
 from keras_nanochat.formats.keras_preset import UnsupportedModelError
+from keras_nanochat.run_store import model_loading, scores
 from keras_nanochat.utils.logging import logger
 
 TASKS = ("bpb", "core", *CHAT_TASKS, "chatcore")

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands import model_loading, report
 from keras_nanochat.config.commands.export import ExportFormat, ExportSettings
 from keras_nanochat.exporters import model_card, nanochat, transformers, upload
-from keras_nanochat.formats import manifest, ownership, transformers_layout
+from keras_nanochat.formats import transformers_layout
+from keras_nanochat.formats.writing import manifest, ownership
+from keras_nanochat.run_store import model_loading, report
 
 type Summary = dict[str, str | bool]
 

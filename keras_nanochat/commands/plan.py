@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_nanochat.config.commands.diagnostics import PlanSettings
-from keras_nanochat.data.sources.download import SHARD_FILE_BYTES, SHARD_TEXT_BYTES
+from keras_nanochat.data.discovery.climbmix import SHARD_FILE_BYTES, SHARD_TEXT_BYTES
 from keras_nanochat.distribution import estimates
 from keras_nanochat.distribution.accelerators import AcceleratorSpec, parse_hardware
 from keras_nanochat.distribution.mesh import check_layout

@@ -11,29 +11,30 @@ from typing import Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks import evaluation, identity
+from keras_nanochat.callbacks import evaluation
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.commands import continued_pretraining
-from keras_nanochat.commands.model_loading import get_sequence_length
-from keras_nanochat.commands.run_directory import RunDirectory, set_up_run
 from keras_nanochat.commands.tokenizer import train_on_corpus
 from keras_nanochat.commands.training_overrides import TrainingOverrides
 from keras_nanochat.config.commands.data import TokenizerSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data import pretraining_dataset
-from keras_nanochat.data.sources.chunks import CorpusChunk
-from keras_nanochat.data.sources.corpus import check_splits, find_corpus_splits, load_split
-from keras_nanochat.data.sources.legacy_splits import select_legacy_chunks
-from keras_nanochat.data.sources.resolve import DataSource, get_source_name
-from keras_nanochat.data.sources.splits import DataSplits
+from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
+from keras_nanochat.data.discovery.legacy_splits import select_legacy_chunks
+from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
+from keras_nanochat.data.discovery.splits import DataSplits
+from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.distribution.accelerators import compute_mfu
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.bundle import read_bundle
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.optimizer.parameter_groups import ParameterGroup
+from keras_nanochat.run_store import fingerprint
+from keras_nanochat.run_store.directory import RunDirectory, set_up_run
+from keras_nanochat.run_store.model_loading import get_sequence_length
 from keras_nanochat.tokenizer.preprocessor import NanochatCausalLMPreprocessor
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils import user_code
@@ -41,7 +42,7 @@ from keras_nanochat.utils.logging import logger
 
 TRAINED_TOKENIZER = "trained on the data"
 # Bytecode differs between Python versions, so only the version that stored a hash compares it.
-BACKBONE_CODE_KEY = f"backbone code ({sys.implementation.cache_tag}){identity.IDENTITY_SUFFIX}"
+BACKBONE_CODE_KEY = f"backbone code ({sys.implementation.cache_tag}){fingerprint.IDENTITY_SUFFIX}"
 
 
 @launch_per_device
@@ -105,10 +106,12 @@ def pretrain(
             **overrides.get_resume_config(),
             "backbone": settings.backbone,
             BACKBONE_CODE_KEY: user_code.compute_code_fingerprint(backbone_cls),
-            "model": lm and identity.compute_model_identity(lm),
+            "model": lm and fingerprint.compute_model_identity(lm),
             **(_get_architecture_config(lm) if lm else {}),
             "given tokenizer identity": (
-                identity.compute_tokenizer_identity(tokenizer) if tokenizer else TRAINED_TOKENIZER
+                fingerprint.compute_tokenizer_identity(tokenizer)
+                if tokenizer
+                else TRAINED_TOKENIZER
             ),
         }
 
@@ -132,7 +135,7 @@ def pretrain(
 def _get_architecture_config(lm: NanochatCausalLM) -> dict[str, Any]:
     """Distinguishes untrained models, whose identities depend only on their class."""
     fields = dataclasses.asdict(lm.backbone.architecture)
-    return {f"model {name}{identity.IDENTITY_SUFFIX}": value for name, value in fields.items()}
+    return {f"model {name}{fingerprint.IDENTITY_SUFFIX}": value for name, value in fields.items()}
 
 
 def _plan_training(
@@ -221,8 +224,8 @@ def _get_tokenizer(
 def _check_finished_tokenizer(tokenizer: NanochatTokenizer, directory: Path) -> None:
     """Compares with the model's own tokenizer, since release 0.2.0 stored no hash of it."""
     tokenizers = NanochatTokenizer.from_preset(directory / "model"), tokenizer
-    saved, given = ({"tokenizer": identity.compute_tokenizer_identity(t)} for t in tokenizers)
-    identity.check_resume_config(saved, given, directory)
+    saved, given = ({"tokenizer": fingerprint.compute_tokenizer_identity(t)} for t in tokenizers)
+    fingerprint.check_resume_config(saved, given, directory)
 
 
 def _load_tokenizer(settings: PretrainSettings) -> NanochatTokenizer | None:

@@ -12,32 +12,32 @@ import numpy as np
 
 from keras_nanochat.callbacks import evaluation
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
-from keras_nanochat.callbacks.identity import has_identity
 from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands import model_loading
-from keras_nanochat.commands.run_directory import RunDirectory, set_up_run
-from keras_nanochat.commands.run_files import read_saved_settings
 from keras_nanochat.config.commands.finetuning import RLSettings
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.data.sources.problems import (
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.discovery.resolve import (
+    DataSource,
+    get_source_name,
+    is_source,
+    resolve_source,
+)
+from keras_nanochat.data.tasks.problems import (
     RL_TASK,
     ProblemSet,
     load_problems,
     load_prompts,
     load_validation_problems,
 )
-from keras_nanochat.data.sources.resolve import (
-    DataSource,
-    get_source_name,
-    is_source,
-    resolve_source,
-)
-from keras_nanochat.data.sources.skipped_records import SkippedRecords
-from keras_nanochat.data.sources.tasks import load_task
+from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.chat_tasks import grade_gsm8k
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
+from keras_nanochat.run_store import model_loading
+from keras_nanochat.run_store.directory import RunDirectory, set_up_run
+from keras_nanochat.run_store.fingerprint import has_identity
+from keras_nanochat.run_store.run_files import read_saved_settings
 from keras_nanochat.tokenizer.chat_template import Reply
 from keras_nanochat.trainer.rollouts import (
     RolloutDataset,

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.commands import model_loading
 from keras_nanochat.config.commands.serve import ServeSettings
+from keras_nanochat.run_store import model_loading
 
 if TYPE_CHECKING:
     from keras_nanochat.server.lifecycle import Server

@@ -10,22 +10,22 @@ from typing import Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks import evaluation, storage
+from keras_nanochat.callbacks import evaluation
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands import model_loading
-from keras_nanochat.commands.run_directory import RunDirectory, set_up_run
-from keras_nanochat.commands.run_files import read_saved_settings
 from keras_nanochat.commands.sft_data import ConversationSource, Records, SFTData, SFTDataLoader
 from keras_nanochat.config.commands.finetuning import SFTSettings
 from keras_nanochat.config.recipe import Schedule, check_batch_divisibility
-from keras_nanochat.data.chat_dataset import ChatDataset
+from keras_nanochat.data.conversations.dataset import ChatDataset
 from keras_nanochat.data.dataset import pad_batch
-from keras_nanochat.data.sources.resolve import get_source_name
+from keras_nanochat.data.discovery.resolve import get_source_name
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.chat_tasks import CHOICE_TASKS, ChatTasks
-from keras_nanochat.formats.checkpoint_layout import read_marker
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
+from keras_nanochat.run_store import model_loading, storage
+from keras_nanochat.run_store.directory import RunDirectory, set_up_run
+from keras_nanochat.run_store.layout import read_marker
+from keras_nanochat.run_store.run_files import read_saved_settings
 from keras_nanochat.utils.integers import round_up
 from keras_nanochat.utils.logging import logger
 

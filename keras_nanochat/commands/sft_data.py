@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from keras_nanochat.config.commands.finetuning import SFTSettings
-from keras_nanochat.data import chat_dataset
-from keras_nanochat.data.chat_encoder import TokenizedRecord
-from keras_nanochat.data.sources import conversation_files
-from keras_nanochat.data.sources.conversations import enumerate_conversations, is_conversation
-from keras_nanochat.data.sources.legacy_splits import select_legacy_conversation_files
-from keras_nanochat.data.sources.records import LocatedRecord
-from keras_nanochat.data.sources.resolve import DataSource, is_source, resolve_source
-from keras_nanochat.data.sources.skipped_records import SkippedRecords
-from keras_nanochat.data.sources.splits import DataSplits, select_holdout_indices
-from keras_nanochat.data.sources.tasks import find_task_files, load_task_files, read_task
+from keras_nanochat.data.conversations import conversation_files, dataset
+from keras_nanochat.data.conversations.encoder import TokenizedRecord
+from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.discovery.legacy_splits import select_legacy_conversation_files
+from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
+from keras_nanochat.data.discovery.splits import DataSplits, select_holdout_indices
+from keras_nanochat.data.readers.records import LocatedRecord
+from keras_nanochat.data.tasks.tasks import find_task_files, load_task_files, read_task
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.logging import logger
 
@@ -93,11 +92,11 @@ class SFTDataLoader:
         return self._tokenize_records(records, self.sequence_length)
 
     def _tokenize_records(self, records: Iterable[LocatedRecord], length: int | None) -> Records:
-        return chat_dataset.tokenize_conversations(records, self.tokenizer, length, self.skipped)
+        return dataset.tokenize_conversations(records, self.tokenizer, length, self.skipped)
 
     def _compute_fingerprint(self, records: Records) -> str:
-        segments, counts = chat_dataset.truncate_records(records, self.sequence_length + 1)
-        return chat_dataset.compute_segments_fingerprint(segments, counts)
+        segments, counts = dataset.truncate_records(records, self.sequence_length + 1)
+        return dataset.compute_segments_fingerprint(segments, counts)
 
     def _apply_holdout(self, data: SFTData, has_validation: bool) -> SFTData:
         """Holds out conversations if validation needs them, or if the resumed run did."""

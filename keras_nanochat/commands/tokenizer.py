@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_nanochat.commands.run_files import reject_existing_entries
 from keras_nanochat.config.commands.data import TokenizerSettings
+from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
+from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
+from keras_nanochat.data.discovery.splits import SPLITS_FILE
 from keras_nanochat.data.packing import group_chunks, tokenize_chunks
-from keras_nanochat.data.sources.chunks import CorpusChunk
-from keras_nanochat.data.sources.corpus import check_splits, find_corpus_splits, load_split
-from keras_nanochat.data.sources.resolve import DataSource, get_source_name
-from keras_nanochat.data.sources.splits import SPLITS_FILE
+from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.run_store import mirror
+from keras_nanochat.run_store.run_files import reject_existing_entries
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils import remote_storage
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
 
@@ -66,9 +66,9 @@ def train_tokenizer(data: DataSource, out: str | os.PathLike, **flags: Any) -> d
     """
     settings = TokenizerSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
     with contextlib.ExitStack() as stack:
-        if url := remote_storage.get_remote_url(settings.out):
-            stack.enter_context(remote_storage.open_mirror(url, []))
-        return _train_and_save(data, remote_storage.get_local_path(settings.out), settings)
+        if url := mirror.get_remote_url(settings.out):
+            stack.enter_context(mirror.open_mirror(url, []))
+        return _train_and_save(data, mirror.get_local_path(settings.out), settings)
 
 
 def _train_and_save(
@@ -86,13 +86,13 @@ def _train_and_save(
     seconds = time.perf_counter() - start_time
     tokenizer.save_to_preset(str(directory))
     splits.save_json(directory)
-    remote_storage.upload_directory(directory)
+    mirror.upload_directory(directory)
     documents = tokenize_chunks(validation_chunks, tokenizer)
     token_bytes = tokenizer.get_token_byte_counts()
     byte_count = sum(int(token_bytes[ids].sum()) for ids in documents)
     token_count = sum(len(ids) - 1 for ids in documents)
     return {
-        "tokenizer": remote_storage.format_path(directory),
+        "tokenizer": mirror.format_path(directory),
         "vocab_size": tokenizer.vocabulary_size(),
         "validation_bytes_per_token": round(byte_count / token_count, 3),
         **counts,

@@ -14,13 +14,13 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.data import dataset as datasets
 from keras_nanochat.data import input_checks, packing
-from keras_nanochat.data.chat_dataset import ChatDataset, tokenize_conversations
+from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
+from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
 from keras_nanochat.data.dataset import BatchDataset, TrainingBatch
+from keras_nanochat.data.discovery.resolve import is_table
 from keras_nanochat.data.input_checks import WeightedText, is_in_memory, is_text, read_texts
 from keras_nanochat.data.iterables import get_byte_count, get_dataset_length, peek_epochs
 from keras_nanochat.data.pretraining_dataset import Pretraining
-from keras_nanochat.data.sources.conversations import enumerate_conversations, is_conversation
-from keras_nanochat.data.sources.resolve import is_table
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 

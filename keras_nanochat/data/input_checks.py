@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import keras
 import numpy as np
 
+from keras_nanochat.data.conversations.records import is_conversation
 from keras_nanochat.data.dataset import TrainingBatch
-from keras_nanochat.data.sources.conversations import is_conversation
 from keras_nanochat.model.backbone import NanochatBackbone
 
 type WeightedText = tuple[str, float]  # a document and its weight

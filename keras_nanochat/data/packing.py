@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_nanochat.data.sources.chunks import CorpusChunk
+from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
 

@@ -15,10 +15,10 @@ from keras_nanochat.data.dataset import (
     build_batch,
     pad_batch,
 )
-from keras_nanochat.data.sources import corpus, shard_plan
-from keras_nanochat.data.sources.chunks import CorpusChunk
-from keras_nanochat.data.sources.identity import compute_corpus_identity
-from keras_nanochat.data.sources.resolve import DataSource
+from keras_nanochat.data.discovery import corpus, shard_plan
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.resolve import DataSource
+from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range

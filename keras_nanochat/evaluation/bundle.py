@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import pooch
 import yaml
 
-from keras_nanochat.data.sources.records import read_records
-from keras_nanochat.data.sources.resolve import resolve_source
+from keras_nanochat.data.discovery.resolve import resolve_source
+from keras_nanochat.data.readers.records import read_records
 from keras_nanochat.utils import downloads
 from keras_nanochat.utils.files import get_cache_directory
 

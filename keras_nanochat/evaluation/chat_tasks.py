@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.data.sources import gsm8k
-from keras_nanochat.data.sources.tasks import find_task_files, load_task
+from keras_nanochat.data.tasks import gsm8k
+from keras_nanochat.data.tasks.tasks import find_task_files, load_task
 from keras_nanochat.evaluation import code_execution, results
 from keras_nanochat.evaluation.likelihood import ScoringRequest, score_continuations
 from keras_nanochat.generation.detokenizer import detokenize_reply

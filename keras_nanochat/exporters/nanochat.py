@@ -11,7 +11,8 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.exporters.weights import check_convertible, get_merged_weights
-from keras_nanochat.formats import staging, upstream, upstream_tokenizer, upstream_weights
+from keras_nanochat.formats import upstream, upstream_tokenizer, upstream_weights
+from keras_nanochat.formats.writing import staging
 from keras_nanochat.model.backbone import NanochatBackbone
 
 EXPORTED_FIELDS = upstream_weights.CONFIG_FIELDS | {"window_pattern": "window_pattern"}

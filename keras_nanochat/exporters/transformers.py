@@ -16,9 +16,10 @@ import safetensors.numpy
 from keras_nanochat import backends
 from keras_nanochat.exporters import model_card
 from keras_nanochat.exporters.weights import check_convertible, get_merged_weights
-from keras_nanochat.formats import manifest, staging, transformers_tokenizer
 from keras_nanochat.formats import transformers_layout as layout
+from keras_nanochat.formats import transformers_tokenizer
 from keras_nanochat.formats.transformers_checkpoint import TEMPLATE_FILE, WEIGHTS_FILE
+from keras_nanochat.formats.writing import manifest, staging
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 

@@ -8,7 +8,7 @@ import kagglehub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from keras_nanochat.exporters.model_card import CARD_FILE
-from keras_nanochat.formats import manifest, staging
+from keras_nanochat.formats.writing import manifest, staging
 from keras_nanochat.utils.logging import logger
 
 

@@ -9,7 +9,7 @@ import kagglehub
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from keras_nanochat.formats.upstream import STEP_FILE_PATTERN
-from keras_nanochat.utils import remote_storage
+from keras_nanochat.run_store import mirror
 from keras_nanochat.utils.downloads import retry_download
 
 # Weights are downloaded on demand: a repository may contain many steps, stages and formats.
@@ -25,8 +25,8 @@ def download_preset(handle: str) -> tuple[Path, Callable[[Path], Path]]:
     if scheme == "kaggle":
         directory = retry_download(lambda: kagglehub.model_download(name), handle, HANDLE_HINT)
         return Path(directory), Path
-    if url := remote_storage.get_remote_url(handle):
-        return remote_storage.download_run_model(url), Path
+    if url := mirror.get_remote_url(handle):
+        return mirror.download_run_model(url), Path
     raise ValueError(f"{handle} has an unknown scheme. Use hf://, kaggle://, gs:// or a directory.")
 
 

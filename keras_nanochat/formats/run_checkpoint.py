@@ -11,8 +11,8 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.formats import checkpoint_layout as layout
 from keras_nanochat.formats import keras_preset
+from keras_nanochat.run_store import layout
 from keras_nanochat.utils.logging import logger
 
 WEIGHT_PREFIX = "weights."

@@ -12,7 +12,8 @@ from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
 from keras_nanochat.generation import decode_step, logprobs, sampling
-from keras_nanochat.model import kv_cache, packed_weights
+from keras_nanochat.model import kv_cache
+from keras_nanochat.model.extensions import packed_weights
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache
 from keras_nanochat.model.ops import Linear, get_stored_kernel
 

@@ -14,21 +14,13 @@ from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.distribution.layout_map import build_layout_map
-from keras_nanochat.formats import keras_preset, resolve, saving
-from keras_nanochat.model import (
-    graph_export,
-    initializers,
-    kv_cache,
-    lora,
-    padding,
-    prediction,
-    quantization,
-    serialization,
-    subclasses,
-)
+from keras_nanochat.formats import keras_preset, resolve
+from keras_nanochat.formats.writing import saving
+from keras_nanochat.model import graph_export, initializers, kv_cache, padding, prediction
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
+from keras_nanochat.model.extensions import lora, quantization, serialization, subclasses
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
 from keras_nanochat.model.ops import Linear, apply_linear, cast_to_dtype_of, gather_embeddings
 from keras_nanochat.model.padding import INPUT_NAMES

@@ -8,6 +8,7 @@ from keras import ops
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.config.architecture import SMEAR_GATE_CHANNELS, Architecture
+from keras_nanochat.model.extensions.quantization import check_quantization_mode
 from keras_nanochat.model.initializers import make_gate_initializer
 from keras_nanochat.model.ops import (
     Linear,
@@ -18,7 +19,6 @@ from keras_nanochat.model.ops import (
     cast_to_float32,
     compute_float32_kernel,
 )
-from keras_nanochat.model.quantization import check_quantization_mode
 
 BACKOUT_LAMBDA = 0.2
 HEAD_STDDEV = 0.001

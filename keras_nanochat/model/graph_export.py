@@ -15,7 +15,7 @@ import keras
 from keras import ops
 
 from keras_nanochat.backends import Tensor
-from keras_nanochat.formats import manifest, staging
+from keras_nanochat.formats.writing import manifest, staging
 from keras_nanochat.model.ops import cast_to_float32, compute_float32_kernel
 from keras_nanochat.model.padding import INPUT_NAMES
 from keras_nanochat.utils.logging import logger

@@ -7,7 +7,8 @@ from typing import Any, Self
 import keras
 import keras_hub
 
-from keras_nanochat.formats import keras_preset, resolve, saving
+from keras_nanochat.formats import keras_preset, resolve
+from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 

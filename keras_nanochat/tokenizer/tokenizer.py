@@ -15,8 +15,9 @@ import numpy as np
 import rustbpe
 import tiktoken
 
-from keras_nanochat.formats import keras_preset, resolve, saving
+from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
+from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.tokenizer.chat_template import apply_chat_template
 from keras_nanochat.utils.integers import check_range

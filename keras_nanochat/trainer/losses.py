@@ -14,7 +14,7 @@ from keras_nanochat.backends import Tensor, matmul, train_step
 from keras_nanochat.backends.common import CallRegion
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.execution import ExecutionPlan
-from keras_nanochat.model.low_precision import PASSES, supports_8bit
+from keras_nanochat.model.extensions.low_precision import PASSES, supports_8bit
 from keras_nanochat.model.ops import cast_to_dtype_of, cast_to_float32
 from keras_nanochat.model.padding import compute_padding_permutation
 

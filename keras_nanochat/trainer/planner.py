@@ -5,8 +5,8 @@ import dataclasses
 from keras_nanochat import backends
 from keras_nanochat.config.execution import PRECISIONS, ExecutionOptions, ExecutionPlan
 from keras_nanochat.distribution import accelerators, estimates
-from keras_nanochat.model import low_precision
 from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.model.extensions import low_precision
 from keras_nanochat.utils.logging import logger
 
 # On a CPU, larger values are barely faster and take more memory.

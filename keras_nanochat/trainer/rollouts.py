@@ -18,7 +18,7 @@ from keras_nanochat import backends
 from keras_nanochat.config.architecture import WINDOW_TILE
 from keras_nanochat.config.commands.finetuning import RLSettings
 from keras_nanochat.data.dataset import BatchDataset, TrainingBatch, build_batch
-from keras_nanochat.data.sources.problems import parse_prompt
+from keras_nanochat.data.tasks.problems import parse_prompt
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.tokenizer.chat_template import Reply, Turn, render_turns

@@ -9,8 +9,8 @@ from keras_nanochat import backends
 from keras_nanochat.backends.common import call_directly
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.generation.model_runner import get_model_runner
-from keras_nanochat.model import packed_weights
-from keras_nanochat.model.low_precision import MAX_RELATIVE_ERROR, PASSES, verify_matmuls
+from keras_nanochat.model.extensions import packed_weights
+from keras_nanochat.model.extensions.low_precision import MAX_RELATIVE_ERROR, PASSES, verify_matmuls
 from keras_nanochat.model.ops import compute_float32_kernel
 from keras_nanochat.trainer.losses import compute_fused_cross_entropy
 

@@ -26,8 +26,8 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat import backends
-from keras_nanochat.callbacks import storage
 from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.run_store import storage
 
 
 class StepActionCallback(kn.UpdateCallback):

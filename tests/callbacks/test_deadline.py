@@ -8,9 +8,11 @@ import pytest
 from helpers import TOY_FLAGS, read_jsonl, to_numpy
 
 import keras_nanochat as kn
-from keras_nanochat.callbacks import deadline, storage
+from keras_nanochat.callbacks import deadline
 from keras_nanochat.config.commands.fields import format_duration, parse_duration
 from keras_nanochat.optimizer.schedule import compute_hyperparameters
+from keras_nanochat.run_store import storage
+from keras_nanochat.run_store.layout import read_marker
 
 SCHEDULE = kn.Schedule(steps=1000, warmup_steps=40, warmdown_steps=650, final_lr_frac=0.05)
 
@@ -74,7 +76,7 @@ def test_finish_in_gives_a_finished_model_and_survives_a_resume(corpus, tmp_path
     assert summary["finished"] and summary["step"] == last_step and "val_bpb" in summary
     rates = [record["learning_rate"] for record in read_jsonl(stopped / "metrics.jsonl")]
     assert rates[0] == rates[5] > rates[-2] > rates[-1] and rates[-1] < 0.2 * rates[0]
-    marker = storage.read_marker(storage.find_latest_checkpoint([stopped / "checkpoints"]))
+    marker = read_marker(storage.find_latest_checkpoint([stopped / "checkpoints"]))
     assert storage.is_final_checkpoint(marker)
 
     (stopped / "model").rename(tmp_path / "model")  # as if it was killed before saving the preset

@@ -18,7 +18,7 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.callbacks import identity, storage
+from keras_nanochat.run_store import fingerprint, storage
 
 pytestmark = pytest.mark.one_backend
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
@@ -191,8 +191,8 @@ def test_finished_run_rejects_another_untrained_model(corpus, tmp_path):
 
 
 def test_fields_that_a_stored_run_lacks_compare_as_their_defaults(tmp_path):
-    identity.check_resume_config({}, {"warmup_steps": 40, "data identity": "a"}, tmp_path)
+    fingerprint.check_resume_config({}, {"warmup_steps": 40, "data identity": "a"}, tmp_path)
     with pytest.raises(ValueError, match="warmup_steps was 40 and is 0"):
-        identity.check_resume_config({}, {"warmup_steps": 0}, tmp_path)
+        fingerprint.check_resume_config({}, {"warmup_steps": 0}, tmp_path)
     with pytest.raises(ValueError, match="read them into other batches"):
-        identity.check_resume_config({"data": "a"}, {"data": "b"}, tmp_path)
+        fingerprint.check_resume_config({"data": "a"}, {"data": "b"}, tmp_path)

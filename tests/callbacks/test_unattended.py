@@ -13,8 +13,8 @@ from helpers import BACKEND, TOY_FLAGS, build_tiny_lm, format_flags, jax_only, r
 
 import keras_nanochat as kn
 from keras_nanochat import backends
-from keras_nanochat.callbacks import save_check, storage
 from keras_nanochat.callbacks.progress import ProgressCallback
+from keras_nanochat.run_store import save_check, storage
 
 PROGRESS_SCRIPT = """
 from keras_nanochat.callbacks.progress import ProgressCallback

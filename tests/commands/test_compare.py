@@ -4,9 +4,9 @@ import pytest
 from scipy import stats
 
 from keras_nanochat.cli.main import main
-from keras_nanochat.commands import compare_page
-from keras_nanochat.commands.compare import compare
-from keras_nanochat.commands.compare_statistics import estimate_difference
+from keras_nanochat.commands.ablation import page as compare_page
+from keras_nanochat.commands.ablation.compare import compare
+from keras_nanochat.commands.ablation.statistics import estimate_difference
 
 pytestmark = pytest.mark.one_backend
 BASELINE = [1.846, 1.861, 1.877]

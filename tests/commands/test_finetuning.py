@@ -26,10 +26,9 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.callbacks import storage
 from keras_nanochat.cli.main import main
-from keras_nanochat.commands import report
 from keras_nanochat.config.commands.finetuning import RLSettings
+from keras_nanochat.run_store import report, storage
 from keras_nanochat.trainer.rollouts import RolloutDataset
 
 NO_EVALUATION = {"sample_every": -1, "eval_every": -1}

@@ -27,9 +27,9 @@ import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.commands.sft_data import SFTDataLoader
 from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
-from keras_nanochat.data.sources.problems import load_prompts
-from keras_nanochat.data.sources.skipped_records import SkippedRecords
-from keras_nanochat.data.sources.splits import select_holdout_indices
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.discovery.splits import select_holdout_indices
+from keras_nanochat.data.tasks.problems import load_prompts
 from keras_nanochat.trainer.rollouts import identify_reward
 
 RELEASE_DIRECTORY = Path(__file__).parents[1] / "reference" / "release_0.2.0"
@@ -226,7 +226,7 @@ def test_hub_tasks_are_streamed_and_dataset_ids_are_read(hub, tmp_path):
     hub.repositories[f"datasets/{repository}"] = dict.fromkeys(
         names, (tmp_path / "shard").read_bytes()
     )
-    script = "from keras_nanochat.data.sources.tasks import stream_task\n"
+    script = "from keras_nanochat.data.tasks.tasks import stream_task\n"
     script += "print(next(stream_task('smoltalk', 'train'))['messages'])"
     assert run_script(script, **hub.environment).stdout.strip() == str(CHATS[0])
     assert [name for name in hub.fetched if name] == names[:1]

@@ -5,7 +5,7 @@ from helpers import TOY_FLAGS, assert_same_weights
 from mock_bucket import serve_bucket  # noqa: F401
 
 import keras_nanochat as kn
-from keras_nanochat.utils import remote_storage
+from keras_nanochat.run_store import mirror
 
 pytestmark = pytest.mark.one_backend
 FLAGS = TOY_FLAGS | {"num_iterations": 4, "eval_every": -1}
@@ -34,7 +34,7 @@ def test_run_in_a_bucket_resumes_exactly_after_failed_uploads(corpus, tmp_path, 
     assert not (tmp_path / "gs:").exists()
 
     kn.pretrain(corpus, tmp_path / "local", **FLAGS)
-    directory = remote_storage.download_run_model(url)
+    directory = mirror.download_run_model(url)
     assert [path.name for path in directory.iterdir()] == ["model"]
     assert_same_weights(kn.from_preset(url), kn.from_preset(tmp_path / "local"))
 

@@ -25,17 +25,16 @@ from helpers import (
 from mock_bucket import serve_bucket  # noqa: F401
 
 import keras_nanochat as kn
-from keras_nanochat.commands import speedrun_hardware, speedrun_plan
-from keras_nanochat.commands.speedrun import Speedrun
-from keras_nanochat.commands.speedrun_plan import Throughput
-from keras_nanochat.formats.checkpoint_layout import find_latest_checkpoint, read_marker
+from keras_nanochat.commands.speedrun import Speedrun, hardware, plan
+from keras_nanochat.commands.speedrun.plan import Throughput
+from keras_nanochat.run_store.layout import find_latest_checkpoint, read_marker
 
 
 @pytest.fixture
 def flags(corpus, tmp_path, monkeypatch):
     """The budget is ample, so that the amount of data sets the steps, and not the clock."""
     speed = Throughput(1e12, 1.0, 1)
-    monkeypatch.setattr(speedrun_hardware, "measure_throughput", lambda **flags: speed)
+    monkeypatch.setattr(hardware, "measure_throughput", lambda **flags: speed)
     chats = write_jsonl(tmp_path / "chats.jsonl", generate_conversations(200))
     data = corpus / "shard_00000.parquet"
     return {"budget": "1h", "data": data, "chat_data": chats, "depth": 1, "dtype": "float32"}
@@ -134,8 +133,8 @@ def test_default_data_is_downloaded_as_needed_into_a_bucket_run(hub, bucket, tmp
     }
     # So low a speed plans a few steps, of which the real speed completes the maximum.
     speed = Throughput(1e7, 1.0, 1)
-    monkeypatch.setattr(speedrun_hardware, "measure_throughput", lambda **flags: speed)
-    monkeypatch.setattr(speedrun_plan, "MIN_STEPS", 1)
+    monkeypatch.setattr(hardware, "measure_throughput", lambda **flags: speed)
+    monkeypatch.setattr(plan, "MIN_STEPS", 1)
     flags = {"budget": "30m", "download_directory": tmp_path / "shards", "dtype": "float32"}
     for _ in range(2):
         result = kn.speedrun("gs://bucket/first", **flags, time_limit="0s")

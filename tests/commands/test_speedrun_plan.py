@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pytest
 
-from keras_nanochat.commands.speedrun_hardware import check_disk_space
-from keras_nanochat.commands.speedrun_inputs import SpeedrunInputs
-from keras_nanochat.commands.speedrun_plan import (
+from keras_nanochat.commands.speedrun.hardware import check_disk_space
+from keras_nanochat.commands.speedrun.inputs import SpeedrunInputs
+from keras_nanochat.commands.speedrun.plan import (
     MAX_EPOCHS,
     DataSizes,
     Throughput,
     build_architecture,
-    check_plan,
+    build_feasible_plan,
     estimate_output_bytes,
 )
-from keras_nanochat.commands.speedrun_state import SpeedrunState, open_state
+from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 
 pytestmark = pytest.mark.one_backend
@@ -28,7 +28,9 @@ CPU, SMALL_GPU, TPU_SLICE = (
 
 
 def make_plan(budget, speed, sizes=DataSizes(), **flags):  # noqa: B008
-    return check_plan(SpeedrunSettings(out=Path("out"), budget=budget, **flags), sizes, speed, 15)
+    return build_feasible_plan(
+        SpeedrunSettings(out=Path("out"), budget=budget, **flags), sizes, speed, 15
+    )
 
 
 @pytest.mark.parametrize("speed", [CPU, SMALL_GPU, TPU_SLICE])

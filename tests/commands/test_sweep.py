@@ -10,8 +10,8 @@ from helpers import TOY_FLAGS, read_jsonl
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import parse_arguments
-from keras_nanochat.commands import sweep_jobs
-from keras_nanochat.commands.sweep import sweep
+from keras_nanochat.commands.ablation import jobs as sweep_jobs
+from keras_nanochat.commands.ablation.sweep import sweep
 from keras_nanochat.config.commands.experiments import SweepSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 

@@ -10,7 +10,7 @@ import pytest
 import keras_nanochat as kn
 from keras_nanochat.commands.sft_data import SFTDataLoader
 from keras_nanochat.config.commands.finetuning import SFTSettings
-from keras_nanochat.data.chat_dataset import ChatDataset
+from keras_nanochat.data.conversations.dataset import ChatDataset
 
 pytestmark = pytest.mark.one_backend
 # With one token for each byte, a character identifies the kind of text that a token came from.

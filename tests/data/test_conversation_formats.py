@@ -8,11 +8,14 @@ import pytest
 from helpers import SHARED_DATA_DIRECTORY, UPSTREAM_CHECKPOINT, needs_shared
 
 import keras_nanochat as kn
-from keras_nanochat.data.chat_dataset import ChatDataset, tokenize_conversations
-from keras_nanochat.data.sources.conversation_files import check_conversations, read_conversations
-from keras_nanochat.data.sources.conversations import enumerate_conversations, is_conversation
-from keras_nanochat.data.sources.resolve import resolve_source
-from keras_nanochat.data.sources.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.conversation_files import (
+    check_conversations,
+    read_conversations,
+)
+from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
+from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.discovery.resolve import resolve_source
 
 pytestmark = pytest.mark.one_backend
 END = "<|assistant_end|>"

@@ -15,14 +15,15 @@ from helpers import build_tiny_lm
 
 import keras_nanochat as kn
 from keras_nanochat.data import packing
-from keras_nanochat.data.sources import chunks, identity
-from keras_nanochat.data.sources.corpus import (
+from keras_nanochat.data.discovery import fingerprint
+from keras_nanochat.data.discovery.corpus import (
     check_splits,
     estimate_text_bytes,
     find_corpus_splits,
     load_corpus,
 )
-from keras_nanochat.data.sources.legacy_splits import select_legacy_chunks
+from keras_nanochat.data.discovery.legacy_splits import select_legacy_chunks
+from keras_nanochat.data.readers import chunks
 
 pytestmark = pytest.mark.one_backend
 FIXTURE_DIRECTORY = Path(__file__).parents[1] / "reference" / "release_0.2.0"
@@ -189,12 +190,12 @@ def test_legacy_selection_is_that_of_release_0_2_0(tmp_path):
 
 
 def compute_identity(path, text_column=None):
-    return identity.compute_corpus_identity(load_corpus(path, "all", text_column))
+    return fingerprint.compute_corpus_identity(load_corpus(path, "all", text_column))
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl.gz", ".csv", ".parquet", ".arrow"])
 def test_identity_survives_a_copy_and_detects_an_edit_of_equal_size(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(identity, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(fingerprint, "BLOCK_BYTES", 16)
     texts = [f"Document {index}. " for index in range(10, 40)]
     expected = compute_identity(write_corpus_file(tmp_path / f"a{suffix}", texts))
     assert compute_identity(write_corpus_file(tmp_path / "copy" / f"b{suffix}", texts)) == expected
@@ -211,22 +212,22 @@ def test_identity_is_stable_and_depends_on_the_column(tmp_path):
 
 
 def test_identity_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(identity, "MAX_HASHED_BYTES", 2**21)
+    monkeypatch.setattr(fingerprint, "MAX_HASHED_BYTES", 2**21)
     paths = [tmp_path / f"{index}.txt" for index in range(4)]
     for path in paths:
         with path.open("wb") as file:
             file.truncate(2**26)  # sparse
     corpus_chunks = [chunks.TextChunk(path, 0, 2**26) for path in paths]
-    identities = {identity.compute_corpus_identity(corpus_chunks)}
+    identities = {fingerprint.compute_corpus_identity(corpus_chunks)}
     # An edit is certain to be detected at either end, or if it is as long as the sampling stride.
     for path, offset, size in zip(paths, [0, 2**26 - 1, 10**7], [1, 1, 2**26 // 7], strict=False):
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(b"a" * size)
-        identities.add(identity.compute_corpus_identity(corpus_chunks))
+        identities.add(fingerprint.compute_corpus_identity(corpus_chunks))
     assert len(identities) == 4
 
-    hashed_sizes, sha256 = [], identity.sha256
+    hashed_sizes, sha256 = [], fingerprint.sha256
 
     class CountingHash:
         def update(self, block):
@@ -234,8 +235,8 @@ def test_identity_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_pat
 
         digest = sha256().digest
 
-    monkeypatch.setattr(identity, "sha256", lambda _: CountingHash())
-    identity.compute_corpus_identity(corpus_chunks)
+    monkeypatch.setattr(fingerprint, "sha256", lambda _: CountingHash())
+    fingerprint.compute_corpus_identity(corpus_chunks)
     assert sum(hashed_sizes) == 2**21
 
 

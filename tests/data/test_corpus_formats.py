@@ -16,9 +16,9 @@ import pytest
 from helpers import build_tiny_lm, generate_stories
 
 import keras_nanochat as kn
-from keras_nanochat.data.sources import chunking, chunks, files, json_reader
-from keras_nanochat.data.sources.corpus import load_corpus
-from keras_nanochat.data.sources.records import read_records
+from keras_nanochat.data.discovery.corpus import load_corpus
+from keras_nanochat.data.readers import chunking, chunks, files, json_reader
+from keras_nanochat.data.readers.records import read_records
 
 pytestmark = pytest.mark.one_backend
 CORPORA_DIRECTORY = Path(__file__).parents[3] / "shared" / "cases" / "corpora"

@@ -12,9 +12,9 @@ from helpers import TOY_FLAGS, build_tiny_lm, generate_stories, run_python
 
 import keras_nanochat as kn
 from keras_nanochat.data import packing
+from keras_nanochat.data.discovery.corpus import load_corpus
 from keras_nanochat.data.pretraining_dataset import compute_corpus_fingerprint
-from keras_nanochat.data.sources import chunks, files
-from keras_nanochat.data.sources.corpus import load_corpus
+from keras_nanochat.data.readers import chunks, files
 
 pytestmark = pytest.mark.one_backend
 BOS = 491

@@ -21,10 +21,12 @@ from fsspec.registry import _registry
 from helpers import build_tiny_lm, generate_stories, write_bundle
 
 import keras_nanochat as kn
-from keras_nanochat.data.sources import download, remote, shard_plan
-from keras_nanochat.data.sources.corpus import find_corpus_splits, load_corpus
+from keras_nanochat.data.discovery import climbmix as download
+from keras_nanochat.data.discovery import remote, shard_plan
+from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
 from keras_nanochat.evaluation import bundle
-from keras_nanochat.utils import downloads, remote_storage
+from keras_nanochat.run_store import mirror
+from keras_nanochat.utils import downloads
 
 pytestmark = pytest.mark.one_backend
 SHARD_NAMES = [f"shard_{index:05d}.parquet" for index in (*range(8), 6542)]
@@ -120,7 +122,7 @@ def test_tokenizer_trains_from_a_bucket(bucket):
     assert find_corpus_splits(Path("gs://b")).count_files()["skipped_run_output"] == 1
     with pytest.raises(ValueError, match="Use a local directory"):
         kn.download("gs://b/shards")
-    tokenizer = kn.NanochatTokenizer.from_preset(remote_storage.download_run_model("gs://b/t"))
+    tokenizer = kn.NanochatTokenizer.from_preset(mirror.download_run_model("gs://b/t"))
     assert [len(tokenizer(word)) for word in (" cat", " dog")] == [1, 4]
     assert (summary["train_documents"], summary["validation_documents"]) == (95, 5)
 

@@ -14,9 +14,9 @@ import stored_formats as formats
 from helpers import write_jsonl, write_tasks
 
 import keras_nanochat as kn
-from keras_nanochat.data.sources.corpus import find_corpus_splits, load_corpus
-from keras_nanochat.data.sources.problems import load_problems
-from keras_nanochat.data.sources.tasks import find_task_files
+from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
+from keras_nanochat.data.tasks.problems import load_problems
+from keras_nanochat.data.tasks.tasks import find_task_files
 
 pytestmark = pytest.mark.one_backend
 FIXTURE_DIRECTORY = Path(__file__).parents[1] / "reference" / "release_0.2.0"

@@ -21,7 +21,7 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat import backends
-from keras_nanochat.data.sources.chunks import CorpusChunk
+from keras_nanochat.data.readers.chunks import CorpusChunk
 
 pytestmark = jax_only
 

@@ -26,7 +26,7 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
-from keras_nanochat.data.sources.tasks import load_task
+from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.evaluation import bundle, chat_tasks, code_execution, core, likelihood
 from keras_nanochat.evaluation.likelihood import ScoringRequest
 from keras_nanochat.trainer.rollouts import grade_completions
@@ -170,7 +170,7 @@ def test_tasks_are_downloaded_from_hub(hub, tmp_path):
     hub.repositories["datasets/openai/gsm8k"] = dict.fromkeys(
         names, (tmp_path / "shard").read_bytes()
     )
-    script = "from keras_nanochat.data.sources.tasks import *; print(load_task('gsm8k', 'test'))"
+    script = "from keras_nanochat.data.tasks.tasks import *; print(load_task('gsm8k', 'test'))"
     assert run_script(script, **hub.environment).stdout.strip() == str(
         load_task("gsm8k", "test", tmp_path)
     )

@@ -7,10 +7,10 @@ import pytest
 from helpers import REFERENCE_DIRECTORY, build_tiny_lm, generate_stories, write_bundle, write_jsonl
 
 import keras_nanochat as kn
-from keras_nanochat.commands import report, scores
 from keras_nanochat.config.commands.evaluate import EvalSettings
-from keras_nanochat.data.sources.tasks import load_task
+from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.evaluation.chat_tasks import ChatTasks, grade_gsm8k
+from keras_nanochat.run_store import report, scores
 
 pytestmark = pytest.mark.one_backend
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"

@@ -16,8 +16,8 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.callbacks import storage
 from keras_nanochat.formats import resolve
+from keras_nanochat.run_store import storage
 
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
 

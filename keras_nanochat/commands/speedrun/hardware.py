@@ -1,0 +1,126 @@
+"""Measuring the machine for a speedrun: its training speed and its free disk space."""
+
+import collections
+import gc
+import time
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants as hub_constants
+
+from keras_nanochat import backends
+from keras_nanochat.commands import bench
+from keras_nanochat.commands.speedrun.plan import (
+    DataSizes,
+    SpeedrunPlan,
+    Throughput,
+    build_architecture,
+    build_feasible_plan,
+    build_plan,
+    estimate_output_bytes,
+)
+from keras_nanochat.config.commands.speedrun import SpeedrunSettings
+from keras_nanochat.data.discovery.climbmix import SHARD_FILE_BYTES
+from keras_nanochat.distribution.accelerators import get_peak_flops
+from keras_nanochat.distribution.launcher import launch_per_device
+from keras_nanochat.distribution.mesh import use_mesh
+from keras_nanochat.utils import files
+from keras_nanochat.utils.logging import logger
+
+# These guesses only select the first model to time.
+GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 5e10, 1e13
+TIMED_STEPS, MAX_MEASUREMENTS, MEASUREMENT_FRACTION = 5, 3, 0.08
+MIN_BUDGET_TO_COMPILE = 1800  # torch.compile takes minutes, in each stage.
+MIXTURE_BYTES, SMOLTALK_BYTES_PER_CONVERSATION, SMOLTALK_SHARD_BYTES = 1.2e9, 2000, 250e6
+
+
+def get_step_flags(settings: SpeedrunSettings) -> dict[str, Any]:
+    """Returns the execution flags of every stage. torch compiles only where that pays off."""
+    device = backends.devices.get_device_info()
+    can_compile = device.can_compile or device.platform == "cpu"
+    is_eager = settings.budget_seconds < MIN_BUDGET_TO_COMPILE or not can_compile
+    return settings.get_step_flags() | {"eager": settings.eager or is_eager}
+
+
+@launch_per_device
+def measure_throughput(*, num_devices: int | None, **flags: Any) -> Throughput:
+    """Times a few training steps of the model that `flags` describe, on random tokens."""
+    start_time = time.perf_counter()
+    mesh_options = flags.pop("layout"), flags.pop("model_parallel")
+    with use_mesh(*mesh_options, num_devices=num_devices):
+        report = bench.bench(**flags, num_iterations=TIMED_STEPS)
+        device_count = backends.sharding.get_device_count()
+    step_seconds = flags["total_batch_size"] / report["tokens_per_second"]
+    training_seconds = (bench.WARMUP_STEPS + TIMED_STEPS) * step_seconds
+    startup_seconds = max(0.0, time.perf_counter() - start_time - training_seconds)
+    gc.collect()  # frees the model's device memory
+    flops = report["tokens_per_second"] * build_architecture(flags["depth"]).flops_per_token
+    if device_count == 1:  # Without a mesh, `bench` has used every device.
+        flops /= backends.devices.get_device_info().device_count
+    return Throughput(flops, startup_seconds, device_count)
+
+
+def measure_and_plan(
+    settings: SpeedrunSettings, sizes: DataSizes, start_time: float
+) -> SpeedrunPlan:
+    """Alternates between planning and timing the planned model, until the depth is stable."""
+    device = backends.devices.get_device_info()
+    device_count = settings.num_devices or device.device_count
+    flops = GUESSED_CPU_FLOPS
+    if device.platform != "cpu":
+        peak_flops = get_peak_flops(device.name)
+        flops = device_count * (
+            GUESSED_MFU * peak_flops if peak_flops else GUESSED_ACCELERATOR_FLOPS
+        )
+    speed, timed_depths = Throughput(flops, 0.0, device_count), set[int]()
+    while len(timed_depths) < MAX_MEASUREMENTS:
+        spent_seconds = time.monotonic() - start_time
+        plan = build_plan(settings, sizes, speed, spent_seconds)
+        exceeds_time = (
+            spent_seconds + speed.startup_seconds > MEASUREMENT_FRACTION * settings.budget_seconds
+        )
+        if plan.depth in timed_depths or (timed_depths and exceeds_time):
+            break
+        logger.info(f"Measuring the training speed at depth {plan.depth}.")
+        speed = measure_throughput(**get_step_flags(settings), **plan.get_model_flags())
+        timed_depths.add(plan.depth)
+    return build_feasible_plan(settings, sizes, speed, time.monotonic() - start_time)
+
+
+def check_disk_space(
+    settings: SpeedrunSettings, plan: SpeedrunPlan, directory: Path, stage: str
+) -> None:
+    """Raises `OSError` unless each disk can hold what `stage` and the later stages write."""
+    scratch = settings.scratch and Path(settings.scratch).expanduser()
+    output_bytes = estimate_output_bytes(plan.model_bytes, plan.checkpoint_bytes, bool(scratch))
+    stored_bytes = sum(
+        files.count_file_bytes(directory, f"{prefix}{name}/**/*")
+        for prefix in ("", "base/")
+        for name in ("model", "checkpoints")
+    )
+    requirements = {"out": (directory, output_bytes - stored_bytes)}
+    if scratch:
+        stored_bytes = files.count_file_bytes(scratch, "*/step_*/**/*")
+        requirements["scratch"] = scratch, 2 * plan.checkpoint_bytes - stored_bytes
+    if plan.shards and stage != "fine-tuning":
+        downloads = Path(settings.download_directory).expanduser()
+        stored_bytes = files.count_file_bytes(downloads, "*.parquet")
+        shard_bytes = (plan.shards + 1) * SHARD_FILE_BYTES - stored_bytes
+        requirements["download_directory"] = downloads, shard_bytes
+    if settings.chat_data is None:
+        subset_bytes = SMOLTALK_SHARD_BYTES + plan.conversations * SMOLTALK_BYTES_PER_CONVERSATION
+        chat_bytes = round(subset_bytes if plan.conversations else MIXTURE_BYTES)
+        requirements["HF_HUB_CACHE"] = Path(hub_constants.HF_HUB_CACHE), chat_bytes
+
+    names_by_disk = collections.defaultdict(list)
+    for name, (path, byte_count) in requirements.items():
+        if byte_count > 0:
+            names_by_disk[files.find_existing_ancestor(path).stat().st_dev].append(name)
+    hint = (
+        "Free disk space, move one of those to another disk, set `scratch`, or lower max_output_gb "
+        "or the budget for a new run."
+    )
+    for names in names_by_disk.values():
+        parts = ", ".join(f"{requirements[name][1] / 1e9:.3g} GB in {name}" for name in names)
+        path, byte_count = requirements[names[0]][0], sum(requirements[name][1] for name in names)
+        files.check_disk_space(path, byte_count, f"The speedrun ({parts})", hint)

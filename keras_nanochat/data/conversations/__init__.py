@@ -1,0 +1,1 @@
+"""Fine-tuning data, from records in any accepted format to batches."""

@@ -1,0 +1,204 @@
+"""Batches of conversations, in which only the assistant's tokens are targets."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from keras_nanochat.data.conversations.encoder import (
+    ConversationEncoder,
+    TokenizedConversation,
+    TokenizedRecord,
+    concatenate_segments,
+)
+from keras_nanochat.data.conversations.records import Conversation, parse_conversations
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.dataset import BatchDataset, TrainingBatch, build_batch
+from keras_nanochat.data.packing import pack_best_fit
+from keras_nanochat.data.readers.records import LocatedRecord
+from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
+from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
+
+TOKENIZE_BATCH_SIZE = 256
+# These counts are always reported, and the others only if they are not 0.
+BASE_COUNTS = (
+    "conversations",
+    "conversations_too_long",
+    "conversations_left_out",
+    "target_tokens",
+    "tokens_dropped",
+)
+COUNT_DESCRIPTIONS = {
+    "conversations_split": "are too long and are split between turns",
+    "conversations_truncated": "are too long and are truncated",
+    "conversations_prompt_too_long": "are skipped because no reply starts within that length",
+    "conversations_labelled_false": "are skipped because their label is false",
+    "conversations_without_target": "are skipped because they have no reply with a positive weight",
+    "tool_definitions_dropped": "lose their tool definitions, which do not fit",
+}
+
+
+def tokenize_conversations(
+    records: Iterable[LocatedRecord],
+    tokenizer: NanochatTokenizer,
+    sequence_length: int | None = None,
+    skipped: SkippedRecords | None = None,
+) -> list[TokenizedRecord]:
+    """Validates conversations, and tokenizes them in parallel.
+
+    Args:
+        sequence_length: If given, longer conversations are split between turns.
+        skipped: Receives the empty and invalid records and the unused fields. By default, an
+            invalid record raises `ValueError`, and the rest is logged.
+    """
+    encoder = ConversationEncoder(tokenizer, (sequence_length or math.inf) + 1)
+    collector = skipped or SkippedRecords()
+
+    def encode_group(group: Sequence[Conversation]) -> list[TokenizedRecord]:
+        return list(map(encoder.encode_conversation, group))
+
+    groups = itertools.batched(parse_conversations(records, collector), TOKENIZE_BATCH_SIZE)
+    results = prefetch_map(encode_group, groups, THREAD_COUNT, THREAD_COUNT)
+    tokenized_records = list(itertools.chain.from_iterable(results))
+    if skipped is None:
+        collector.log_summary()
+    return tokenized_records
+
+
+def truncate_records(
+    records: Sequence[TokenizedRecord], capacity: int
+) -> tuple[list[TokenizedConversation], dict[str, int]]:
+    """Returns the segments that have a target within `capacity` tokens, and the counts."""
+    kept_segments: list[TokenizedConversation] = []
+    counts = collections.Counter(conversations=len(records))
+    for segments, record_counts in records:
+        counts.update(record_counts)
+        kept_count = len(kept_segments)
+        for ids, mask in segments:
+            target_count = int(np.count_nonzero(mask[:capacity]))
+            if target_count:
+                kept_segments.append(TokenizedConversation(ids[:capacity], mask[:capacity]))
+            counts["target_tokens"] += target_count
+            if len(ids) > capacity or not target_count:
+                counts["target_tokens_dropped"] += int(np.count_nonzero(mask)) - target_count
+                counts["tokens_dropped"] += len(ids) - capacity * bool(target_count)
+        is_kept = len(kept_segments) > kept_count
+        is_truncated = any(len(ids) > capacity for ids, _ in segments)
+        counts["conversations_left_out"] += not is_kept
+        if is_truncated or len(segments) > 1:
+            counts["conversations_too_long"] += 1
+            if is_kept:
+                counts["conversations_split"] += len(segments) > 1
+                counts["conversations_truncated"] += is_truncated
+            elif any(mask.any() for _, mask in segments):
+                counts["conversations_prompt_too_long"] += 1
+    return kept_segments, dict.fromkeys(BASE_COUNTS, 0) | +counts
+
+
+def compute_segments_fingerprint(
+    segments: Sequence[TokenizedConversation], counts: Mapping[str, int]
+) -> str:
+    """Returns a short hash of the token ids, and of the weights unless the ids determine them."""
+    arrays, masks = [ids for ids, _ in segments], [mask for _, mask in segments]
+    if "replies_with_zero_weight" in counts or any(mask.dtype != bool for mask in masks):
+        arrays += masks
+    return compute_fingerprint((array.tobytes() for array in arrays), separator=b"")
+
+
+class ChatDataset(BatchDataset):
+    """Conversations packed into padded sequences, which are reshuffled in each epoch.
+
+    A segment longer than `length` is truncated, and is skipped if no reply token remains.
+
+    Args:
+        name: The name of the data in messages.
+        max_sequences: If given, later sequences are dropped, and `batch_size` is reduced to the
+            number that remain if that is smaller.
+
+    Attributes:
+        conversations: The segments that are trained on.
+        packed_indices: For each sequence, the indices of its segments.
+        counts: The numbers of conversations and tokens that are used, and of the others by reason.
+    """
+
+    is_chat_data = is_replicated = True
+
+    def __init__(
+        self,
+        records: Sequence[TokenizedRecord],
+        length: int,
+        batch_size: int,
+        seed: int | None,
+        name: str = "conversations",
+        max_sequences: int | None = None,
+    ) -> None:
+        if not records:
+            raise ValueError(f"The data is empty: it contains no {name}.")
+        self.sequence_length, self.seed, capacity = length, seed, length + 1
+        self.conversations, self.counts = truncate_records(records, capacity)
+        heading = f"Of {len(records):,} {name}, at a sequence length of {length:,} tokens"
+        reasons = "; ".join(
+            f"{self.counts[key]:,} {description}"
+            for key, description in COUNT_DESCRIPTIONS.items()
+            if key in self.counts
+        )
+        if not (lengths := [len(ids) for ids, _ in self.conversations]):
+            raise ValueError(
+                f"{heading}, none has a reply to train on{reasons and ': '}{reasons}. Add "
+                "replies, or increase the sequence length."
+            )
+        if reasons:
+            dropped_count = self.counts["tokens_dropped"]
+            logger.warning(f"{heading}: {reasons}. This drops {dropped_count:,} tokens.")
+        order = self._compute_permutation(len(lengths), 0).tolist()
+        self.packed_indices = pack_best_fit(lengths, order, capacity)[:max_sequences]
+        sequence_count = len(self.packed_indices)
+        self.set_batch_size(min(batch_size, sequence_count) if max_sequences else batch_size)
+        self._get_permutation = functools.lru_cache(2)(self._compute_permutation)
+
+    def set_batch_size(self, batch_size: int) -> None:
+        """Sets `batch_size`, and the `batch_shape` and `steps_per_epoch` that depend on it."""
+        self.batch_size, self.batch_shape = batch_size, (batch_size, self.sequence_length)
+        self.steps_per_epoch = -(-len(self.packed_indices) // batch_size)
+
+    def _compute_permutation(self, item_count: int, stream: int) -> np.ndarray:
+        if self.seed is None:
+            return np.arange(item_count)
+        return np.random.default_rng([self.seed, stream]).permutation(item_count)
+
+    def iterate_batches(self, start_step: int = 0, state: object = None) -> Iterator[TrainingBatch]:
+        return map(self.get_batch, itertools.count(start_step))
+
+    def get_batch(self, batch_index: int) -> TrainingBatch:
+        """Returns the batch at `batch_index`, which counts over all epochs."""
+        epoch, step = divmod(batch_index, self.steps_per_epoch)
+        order = self._get_permutation(len(self.packed_indices), 1 + epoch)
+        shape = self.batch_size, self.sequence_length + 1
+        ids = np.full(shape, self.conversations[0].ids[0], "int32")
+        sample_weights = np.zeros(shape, "float32")
+        # Striding spreads the sequences evenly, so that the last batch is not much smaller.
+        for index, packed_index in enumerate(order[step :: self.steps_per_epoch]):
+            segments = (self.conversations[i] for i in self.packed_indices[packed_index])
+            tokens, mask = concatenate_segments(segments)
+            ids[index, : len(tokens)], sample_weights[index, : len(tokens)] = tokens, mask
+        return build_batch(ids, sample_weights[:, 1:])
+
+    def count_unreached_tokens(self, step_count: int) -> int:
+        """Returns the number of tokens that are in none of the first `step_count` batches."""
+        order = self._get_permutation(len(self.packed_indices), 1)
+        unreached = order[np.arange(len(order)) % self.steps_per_epoch >= step_count]
+        indices = (index for sequence in unreached for index in self.packed_indices[sequence])
+        return sum(len(self.conversations[index].ids) for index in indices)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A short hash of the segments."""
+        return compute_segments_fingerprint(self.conversations, self.counts)
+
+    def get_resume_config(self) -> dict[str, object]:
+        return {"batch shape": self.batch_shape, "seed": self.seed, "data": self.fingerprint}

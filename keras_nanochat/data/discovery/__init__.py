@@ -1,0 +1,1 @@
+"""Finding and downloading the files of a dataset, and assigning them to splits."""

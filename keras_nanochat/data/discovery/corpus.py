@@ -1,0 +1,220 @@
+"""Loads the splits of a corpus on disk, and checks its chunks before training."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+from keras_nanochat.data.discovery import data_files, shard_plan
+from keras_nanochat.data.discovery.data_files import FileSelection, format_names, get_file_suffix
+from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
+from keras_nanochat.data.discovery.splits import HOLDOUT_FRACTION, DataSplits, assign_splits
+from keras_nanochat.data.readers.chunking import split_into_chunks
+from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.readers.columns import DEFAULT_TEXT_COLUMN
+from keras_nanochat.utils.logging import log_once, logger
+from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
+
+CORPUS_SUFFIXES = data_files.TEXT_SUFFIXES + data_files.RECORD_FILE_SUFFIXES
+MAX_VALIDATION_BYTES = 2**28
+LARGE_CORPUS_BYTES = 2**30
+SAMPLE_CHUNK_COUNT = 8  # from which the size of the text is estimated
+
+
+def find_corpus_files(root: Path) -> FileSelection:
+    """Returns the files of every split, of which there is at least one, and the skipped ones."""
+    if not root.exists():
+        raise FileNotFoundError(
+            f"There is no corpus at {root}. Pass a file or directory, or fetch one with "
+            "`keras-nanochat download`."
+        )
+    selection = data_files.scan_path(root, data_files.SHARD_SUFFIXES, CORPUS_SUFFIXES)
+    if not selection.files:
+        skipped = data_files.format_skipped(selection.skipped, root)
+        raise ValueError(
+            f"The corpus at {root} has no data files{f'. Skipped: {skipped}' if skipped else ''}. "
+            f"Save the text as {', '.join(CORPUS_SUFFIXES)} files, which may be gzipped."
+        )
+    return selection
+
+
+def find_corpus_splits(data: DataSource, text_column: str | None = None) -> DataSplits:
+    """Assigns a corpus's files to splits.
+
+    If no filename implies a validation split, the last of several parquet shards is used, as in
+    upstream. For any other corpus, the last `HOLDOUT_FRACTION` of the text is used.
+    """
+    if shard_plan.is_shard_plan(root := resolve_source(data)):
+        return shard_plan.load_planned_splits(root)
+    files, skipped = find_corpus_files(root)
+    splits = assign_splits(root, files)
+    splits = dataclasses.replace(splits, skipped=skipped, text_column=text_column)
+    if splits.validation:
+        return splits
+    if is_sharded(splits.train):
+        return dataclasses.replace(splits, train=splits.train[:-1], validation=splits.train[-1:])
+    holdout = f"the last {HOLDOUT_FRACTION:.0%} of the text (up to {MAX_VALIDATION_BYTES >> 20} MB)"
+    return dataclasses.replace(splits, holdout=holdout)
+
+
+def load_corpus(
+    data: DataSource, split: str = "train", text_column: str | None = None
+) -> list[CorpusChunk]:
+    """Returns the chunks for "train", "validation" or "all", which includes test data."""
+    root = resolve_source(data)
+    if split != "all" or shard_plan.is_shard_plan(root):
+        return load_split(find_corpus_splits(root, text_column), split)
+    files, skipped = find_corpus_files(root)
+    if skipped:
+        log_once(f"Skipped in {root}: {data_files.format_skipped(skipped, root)}.")
+    if not _has_text(chunks := read_chunks(files, text_column)):
+        raise _build_empty_error(root, files)
+    return chunks
+
+
+def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
+    """Returns the chunks for "train", for "validation", or for "all", which is both."""
+    if split not in ("train", "validation", "all"):
+        raise ValueError(f'split={split!r} must be "train", "validation" or "all".')
+    if split == "train":
+        splits.check_training_files()
+    if split == "all":
+        files = sorted([*splits.train, *splits.validation])
+    else:
+        files = list(splits.train if split == "train" or splits.holdout else splits.validation)
+    if splits.root and shard_plan.is_shard_plan(splits.root):
+        return shard_plan.build_planned_chunks(files)
+    chunks = read_chunks(files, splits.text_column)
+    if splits.holdout and split != "all" and _has_text(chunks):
+        chunks = _hold_out_text(chunks)[split == "validation"]
+    if not _has_text(chunks):
+        raise _build_empty_error(splits.root, files, f" for the {split} split")
+    return chunks
+
+
+def load_training_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
+    """Like `load_split`, but excludes files that are only a fallback for the validation split."""
+    if split != "train" and splits.validation_is_fallback:
+        if split == "validation":
+            raise ValueError(
+                f"split='validation' would train on test data in {splits.root}: "
+                f"{format_names(splits.validation, splits.root)}. Use split='train', or pass a "
+                "file directly as `path` to train on it."
+            )
+        return load_split(splits, "train" if split == "all" else split)
+    return load_split(splits, split)
+
+
+def read_chunks(files: Sequence[Path], text_column: str | None = None) -> list[CorpusChunk]:
+    """Returns the chunks of `files`, in order. They must have their documents in one column."""
+    chunks = [chunk for file in files for chunk in split_into_chunks(file, text_column)]
+    examples = {chunk.column.casefold(): chunk for chunk in reversed(chunks) if chunk.column}
+    descriptions = [f"{chunk.column!r} in {chunk.path}" for chunk in examples.values()]
+    if len(examples) > 1:
+        raise ValueError(
+            f"The files have their text in different columns: {', '.join(descriptions)}. Give the "
+            "columns one name, or move a file that is not part of the corpus out of the directory."
+        )
+    if text_column is None and (names := examples.keys() - {DEFAULT_TEXT_COLUMN}):
+        log_once(f"Reading the column {examples[names.pop()].column!r}, the only one with text.")
+    return chunks
+
+
+def estimate_text_bytes(chunks: Sequence[CorpusChunk]) -> float:
+    """Estimates the UTF-8 size of the documents, without other columns and JSON's escapes."""
+    sizes = [chunk.byte_count * (chunk.text_range[1] - chunk.text_range[0]) for chunk in chunks]
+    if shard_plan.has_planned_chunks(chunks):
+        return sum(sizes)
+    sampled_bytes = text_bytes = 0.0
+    for index in range(0, len(chunks), -(-len(chunks) // SAMPLE_CHUNK_COUNT)):
+        if documents := chunks[index].read_documents():
+            sampled_bytes += sizes[index]
+            # A document that extends past its chunk is also in the sizes of the next chunks.
+            text_bytes += min(sizes[index], len("".join(documents).encode(errors="replace")))
+    return sum(sizes) * (text_bytes / sampled_bytes if sampled_bytes else 1)
+
+
+def is_sharded(files: Sequence[Path]) -> bool:
+    """Returns whether `files` are several parquet shards."""
+    return len(files) > 1 and all(get_file_suffix(file) == ".parquet" for file in files)
+
+
+def _has_text(chunks: Sequence[CorpusChunk]) -> bool:
+    return any(chunk.read_documents() for chunk in chunks)
+
+
+def _build_empty_error(root: Path | None, files: Sequence[Path], scope: str = "") -> ValueError:
+    return ValueError(
+        f"The corpus at {root} is empty: it has no text{scope} in {format_names(files, root)}."
+    )
+
+
+def _hold_out_text(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
+    """Like `hold_out_tail`, but the validation chunks always contain text."""
+    train, validation = hold_out_tail(chunks)
+    if _has_text(validation):
+        return train, validation
+    # A document belongs to the chunk in which it starts, so the chunks after the start of a long
+    # last document are empty. Their bytes are counted with that chunk.
+    index = next(i for i in reversed(range(len(chunks))) if chunks[i].read_documents())
+    byte_count = sum(chunk.byte_count for chunk in chunks[index:])
+    last_chunk = dataclasses.replace(chunks[index], byte_count=byte_count)
+    train, validation = hold_out_tail([*chunks[:index], last_chunk])
+    # They stay in the split, so that their empty documents are counted.
+    return train, [*validation, *chunks[index + 1 :]]
+
+
+def hold_out_tail(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
+    """Divides `chunks` into training and validation, which gets the last `HOLDOUT_FRACTION`."""
+    total_bytes = sum(chunk.byte_count for chunk in chunks)
+    validation_bytes = min(HOLDOUT_FRACTION * total_bytes, MAX_VALIDATION_BYTES)
+    index = len(chunks) - 1
+    while chunks[index].byte_count < validation_bytes:
+        validation_bytes -= chunks[index].byte_count
+        index -= 1
+    split_fraction = 1 - validation_bytes / chunks[index].byte_count
+    head = dataclasses.replace(chunks[index], text_range=(0.0, split_fraction))
+    tail = dataclasses.replace(chunks[index], text_range=(split_fraction, 1.0))
+    return [*chunks[:index], head], [tail, *chunks[index + 1 :]]
+
+
+def check_corpus(chunks: Sequence[CorpusChunk]) -> dict[str, int]:
+    """Reads every chunk, so that invalid data raises an error before training starts.
+
+    Returns the numbers of `documents` and `empty_documents`. Planned shards are not read.
+    """
+    if shard_plan.has_planned_chunks(chunks):
+        return {}
+    if (total_bytes := sum(chunk.byte_count for chunk in chunks)) > LARGE_CORPUS_BYTES:
+        logger.info(f"Checking {total_bytes / 1e9:.1f} GB of text.")
+
+    def count_documents(chunk: CorpusChunk) -> dict[str, int]:
+        texts = chunk.read_records()
+        document_count = sum(bool(text and not text.isspace()) for text in texts)
+        # Of the two parts of a chunk that the holdout divides, the first has the empty documents.
+        empty_count = len(texts) - document_count
+        empty_count *= chunk.has_records and chunk.text_range[0] == 0 < chunk.text_range[1]
+        if chunk.text_range != (0.0, 1.0):
+            document_count = len(chunk.read_documents())
+        return {"documents": document_count, "empty_documents": empty_count}
+
+    counts = collections.Counter(documents=0, empty_documents=0)
+    for chunk_counts in prefetch_map(count_documents, chunks, THREAD_COUNT, THREAD_COUNT):
+        counts.update(chunk_counts)
+    if counts["empty_documents"]:
+        logger.info(f"Skipped {counts['empty_documents']:,} null or empty documents.")
+    return dict(counts)
+
+
+def check_splits(splits: DataSplits) -> dict[str, int]:
+    """Validates the train and validation splits, and returns the nonzero counts for a summary.
+
+    They are those of `count_files`, and the `*_documents` counts, of which each record that is
+    read is in one. A document that the holdout divides counts for both splits.
+    """
+    counts = collections.Counter(splits.count_files())
+    for split in ("train", "validation"):
+        split_counts = check_corpus(load_split(splits, split))
+        counts[f"{split}_documents"] = split_counts.pop("documents", 0)
+        counts.update(split_counts)
+    return dict(+counts)

@@ -1,0 +1,205 @@
+"""Downloads a Hub dataset or a directory of a bucket into the cache."""
+
+import fnmatch
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import filelock
+import fsspec
+import huggingface_hub
+
+from keras_nanochat.data.discovery import data_files
+from keras_nanochat.utils.downloads import TIMEOUT_SECONDS, retry_download
+from keras_nanochat.utils.files import check_disk_space, get_cache_directory, write_atomically
+from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.prefetch import prefetch_map
+
+DOWNLOAD_THREAD_COUNT = 4
+MAX_LISTING_ATTEMPTS = 4  # A mistyped path can look like a dataset id, so this fails sooner.
+MANIFEST_FILE, MANIFEST_FORMAT_VERSION = "manifest.json", 1
+DATA_SUFFIXES = data_files.RECORD_FILE_SUFFIXES + data_files.TEXT_SUFFIXES
+_URL_PATTERN = re.compile(r"[a-z][a-z0-9]+://")
+_DATASET_ID = r"\w[\w.-]*/\w[\w.-]*"
+_HUB_URL_PATTERN = re.compile(rf"hf://(?:datasets/)?({_DATASET_ID})(?:@([^/]+))?(?:/(.*?))?/*")
+
+
+class RemoteFile(NamedTuple):
+    """A file's size, a value that changes with its contents, and a function that downloads it."""
+
+    size: int
+    version: str
+    download: Callable[[Path], object]
+
+
+type Listing = dict[Path, RemoteFile]  # by relative path
+
+
+def is_remote(source: str) -> bool:
+    """Returns whether `source` is a URL, or is `owner/name` and cannot be a local path."""
+    if _URL_PATTERN.match(source):
+        return True
+    path = Path(source)
+    has_data_suffix = data_files.get_file_suffix(path) in DATA_SUFFIXES
+    return bool(re.fullmatch(_DATASET_ID, source)) and not (path.parent.exists() or has_data_suffix)
+
+
+def download_source(source: str) -> Path:
+    """Returns an up-to-date local copy of the data files at `source`, which `is_remote`."""
+    source = source.rstrip("/")
+    is_hub = source.startswith("hf://") or not _URL_PATTERN.match(source)
+    name = source.rpartition("/")[2]
+    cache_directory = _get_source_directory(source)
+    root = cache_directory / "files" / name
+    listing = _list_hub_files(source) if is_hub else _list_bucket_files(source)
+    listing = {root / path: file for path, file in listing.items()}
+    skipped: dict[Path, str] = {}
+    if root not in listing:
+        # A Hub repository often has the same data both as shards and in its original format.
+        groups = (
+            [data_files.SHARD_SUFFIXES, DATA_SUFFIXES] if is_hub else [(*DATA_SUFFIXES, ".yaml")]
+        )
+        files, skipped = data_files.select_files(root, listing, *groups)
+        if not (listing := {file: listing[file] for file in files}):
+            raise FileNotFoundError(
+                f"{source} has no data files. Check the path, and that it has "
+                f"{', '.join(DATA_SUFFIXES)} files. "
+                f"Skipped: {data_files.format_skipped(skipped, root) or 'nothing'}."
+            )
+    cache_directory.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(cache_directory / "lock"):
+        _synchronize_files(source, cache_directory, listing)
+        if root.is_dir():
+            reasons = {str(path.relative_to(root)): reason for path, reason in skipped.items()}
+            with write_atomically(root / data_files.SKIPPED_FILE) as temporary_path:
+                temporary_path.write_text(json.dumps(reasons))
+    return root
+
+
+def _get_source_directory(source: str) -> Path:
+    return get_cache_directory() / "data" / compute_fingerprint([source.encode()])
+
+
+def _synchronize_files(source: str, directory: Path, listing: Listing) -> None:
+    """Deletes the cached files that changed or are not in `listing`, and downloads the missing."""
+    manifest_path = directory / MANIFEST_FILE
+    versions = {str(path.relative_to(directory)): file.version for path, file in listing.items()}
+    manifest = {"format_version": MANIFEST_FORMAT_VERSION, "source": source, "files": versions}
+    if manifest_path.exists():
+        for name, version in json.loads(manifest_path.read_text())["files"].items():
+            if versions.get(name) != version:
+                (directory / name).unlink(missing_ok=True)
+    with write_atomically(manifest_path) as temporary_path:
+        temporary_path.write_text(json.dumps(manifest))
+    if not (missing_paths := [path for path in listing if not path.exists()]):
+        return
+    byte_count = sum(listing[path].size for path in missing_paths)
+    hint = "Name a subdirectory of it, or set XDG_CACHE_HOME to a directory on a larger disk."
+    check_disk_space(directory, byte_count, f"Downloading {source}", hint)
+    logger.info(f"Downloading {byte_count / 1e6:,.1f} MB of {source} into {directory}.")
+
+    def download_file(path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(path) as temporary_path:
+            download = functools.partial(listing[path].download, temporary_path)
+            retry_download(download, f"{path.name} from {source}")
+        return path
+
+    paths = prefetch_map(download_file, missing_paths, DOWNLOAD_THREAD_COUNT, DOWNLOAD_THREAD_COUNT)
+    for completed_count, path in enumerate(paths, 1):
+        logger.info(f"Fetched {path.name} ({completed_count} of {len(missing_paths)}).")
+
+
+def _list_bucket_files(url: str) -> Listing:
+    protocol = url.partition("://")[0]
+    if protocol in ("http", "https"):
+        raise ValueError(
+            f"data={url} is a web address. Download the file and pass its path, or pass a Hub "
+            "dataset as owner/name."
+        )
+    try:
+        filesystem, root = fsspec.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        hint = "Install gcsfs." if protocol in ("gs", "gcs") else "Pass a local path or gs:// URL."
+        raise ValueError(f"data={url} cannot be opened: {error}. {hint}") from None
+    filesystem.invalidate_cache()
+    hint = "Check the URL, the credentials and the network connection."
+    entries = retry_download(lambda: filesystem.find(root, detail=True), url, hint)
+    return {
+        Path(name).relative_to(root): RemoteFile(
+            info["size"],
+            compute_fingerprint([json.dumps(info, default=str, sort_keys=True).encode()]),
+            lambda path, name=name: filesystem.get_file(name, str(path)),  # type: ignore[misc]
+        )
+        for name, info in entries.items()
+        if info["type"] == "file" and not name.endswith("/") and ".." not in Path(name).parts
+    }
+
+
+def _list_hub_files(source: str) -> Listing:
+    url = source if source.startswith("hf://") else f"hf://datasets/{source}"
+    if not (match := _HUB_URL_PATTERN.fullmatch(url)):
+        raise ValueError(f"data={source} must have the form hf://datasets/owner/name[/directory].")
+    repository, revision, subdirectory = match.groups("")
+    hint = "Check the dataset id and the network connection. A gated dataset needs `hf auth login`."
+    if url != source:
+        hint = f"There is no file or directory {Path(source).absolute()} either. {hint}"
+    info = retry_download(
+        lambda: huggingface_hub.dataset_info(
+            repository, revision=revision or None, timeout=TIMEOUT_SECONDS, files_metadata=True
+        ),
+        f"the Hub dataset {source}",
+        hint,
+        MAX_LISTING_ATTEMPTS,
+    )
+
+    def download_file(name: str, path: Path) -> None:
+        # It keeps a partial download for the next attempt, and is on the disk of `path`.
+        staging_directory = _get_source_directory(source) / "staging"
+        staged_path = huggingface_hub.hf_hub_download(
+            repository, name, repo_type="dataset", revision=info.sha, local_dir=staging_directory
+        )
+        Path(staged_path).replace(path)
+
+    configs = info.card_data and info.card_data.to_dict().get("configs")
+    patterns = {"*": ""} if subdirectory or not configs else _get_patterns(repository, configs)
+    # The directory of a declared split assigns its files to it, whatever their names are.
+    return {
+        split / Path(file.rfilename).relative_to(subdirectory): RemoteFile(
+            file.size or 0, str(file.blob_id), functools.partial(download_file, file.rfilename)
+        )
+        for file in info.siblings or ()
+        for split in {s for p, s in patterns.items() if fnmatch.fnmatchcase(file.rfilename, p)}
+        if Path(file.rfilename).is_relative_to(subdirectory)
+    }
+
+
+def _get_patterns(repository: str, configs: list[Mapping]) -> dict[str, str]:
+    """Returns the file patterns of a dataset card's default configuration, with their splits."""
+    defaults = [c for c in configs if c.get("default") or c.get("config_name") == "default"]
+    if len(configs) > 1 and not defaults:
+        examples = [
+            min(_parse_config(config)) for config in configs[: data_files.MAX_PRINTED_NAMES]
+        ]
+        raise ValueError(
+            f"The Hub dataset {repository} has {len(configs)} configurations and no default. Pass "
+            f"the directory or file of one, as hf://datasets/{repository}/PATH. Its files include "
+            f"{', '.join(examples)}."
+        )
+    return _parse_config((defaults or configs)[0])
+
+
+def _parse_config(config: Mapping) -> dict[str, str]:
+    def iterate_patterns(value: str | list | Mapping, split: str) -> Iterator[tuple[str, str]]:
+        if isinstance(value, str):
+            yield Path(config.get("data_dir", ""), value.replace("**/", "*")).as_posix(), split
+        elif isinstance(value, Mapping):
+            yield from iterate_patterns(value["path"], re.sub(r"\W", "_", str(value["split"])))
+        else:
+            yield from (pair for item in value for pair in iterate_patterns(item, split))
+
+    return dict(iterate_patterns(config.get("data_files") or "*", ""))

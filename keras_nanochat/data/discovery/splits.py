@@ -1,0 +1,235 @@
+"""The rule that assigns files to the train, validation and test splits, for every command."""
+
+import collections
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from keras_nanochat.data.discovery.data_files import (
+    format_names,
+    format_skipped,
+    get_file_suffix,
+    get_path_components,
+)
+from keras_nanochat.data.readers.files import find_files, get_uncompressed_size
+from keras_nanochat.utils.files import write_atomically
+
+SPLIT_BY_WORD = {
+    "train": "train",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+    "test": "test",
+}
+# Where the components of a path have different labels, the first of these applies.
+LABEL_PRECEDENCE = ("test", "validation", "train", "ambiguous")
+MAX_AMBIGUOUS_FRACTION = 0.2
+HOLDOUT_FRACTION = 0.05
+MAX_HOLDOUT_RECORDS = 2000
+SPLITS_FILE = "splits.json"
+# A content hash, or an index as in `-00000`, `-of-00008`, `_part3` and `7`.
+_SHARD_SUFFIX = r"(?>[-_.][0-9a-f]{8,}(?![a-z])|(?:[-_. ]+(?:of|part|shard|chunk))?[-_. ]*\d+)"
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSplits:
+    """The files of a dataset, by split.
+
+    Attributes:
+        root: The path that the user passed. Printed names are relative to it.
+        train: Files to train on.
+        validation: Files to validate on. Without a validation split these are the `test` files,
+            and without those the files whose names are ambiguous.
+        test: Files of the test split, which are never trained on.
+        excluded: Other files, which are used for neither training nor validation.
+        validation_is_fallback: Whether `validation` has test files or ambiguously named ones.
+        holdout: Without `validation` files, a description of the part of `train` that validates.
+        skipped: The files and directories that are not data, each with the reason.
+        text_column: The column that the user named for the documents of a corpus.
+    """
+
+    root: Path | None = None
+    train: Sequence[Path] = ()
+    validation: Sequence[Path] = ()
+    test: Sequence[Path] = ()
+    excluded: Sequence[Path] = ()
+    validation_is_fallback: bool = False
+    holdout: str | None = None
+    skipped: Mapping[Path, str] = dataclasses.field(default_factory=dict)
+    text_column: str | None = None
+
+    def check_training_files(self) -> None:
+        """Raises `ValueError` if no file is left for training."""
+        if not self.train:
+            names = format_names(sorted({*self.validation, *self.test, *self.excluded}), self.root)
+            raise ValueError(
+                f"{self.root} has no training data: every file is validation or test data "
+                f"({names}). Add a train split, or pass a file directly as `data`, and not also "
+                "as `val_data`, to train on it."
+            )
+
+    def count_files(self) -> dict[str, int]:
+        """Returns nonzero counts by split or skip reason. Each file or directory is in one."""
+        counts = collections.Counter(
+            train_files=len(self.train),
+            validation_files=len(self.validation),
+            test_files=len(set(self.test) - set(self.validation)),
+            excluded_files=len(self.excluded),
+        )
+        counts.update(f"skipped_{reason.replace(' ', '_')}" for reason in self.skipped.values())
+        return dict(+counts)
+
+    def format_summary(self) -> str:
+        """Returns a heading and one line for each split that has data."""
+        validation = format_names(self.validation, self.root)
+        if self.validation_is_fallback:
+            validation += " (there is no validation split)"
+        rows = {
+            "train": format_names(self.train, self.root),
+            "validation": validation or (self.holdout and f"{self.holdout}, held out from train"),
+            "test": format_names(self.test, self.root),
+            "excluded": format_names(self.excluded, self.root, len(self.excluded)),
+            "skipped": format_skipped(self.skipped, self.root),
+        }
+        lines = [f"  {split}: {names}" for split, names in rows.items() if names]
+        return "\n".join([f"Splits of {self.root}:" if self.root else "Splits:", *lines])
+
+    def save_json(self, directory: Path) -> None:
+        """Writes `splits.json`, which lists every file."""
+        keys = ("root", "train", "validation", "test", "excluded", "holdout")
+        contents = {key: getattr(self, key) for key in keys}
+        contents["skipped"] = {str(path): reason for path, reason in self.skipped.items()}
+        with write_atomically(directory / SPLITS_FILE) as temporary_path:
+            temporary_path.write_text(json.dumps(contents, indent=2, default=os.fspath))
+
+
+def assign_splits(
+    root: Path, files: Sequence[Path], validation_files: Sequence[Path] = ()
+) -> DataSplits:
+    """Assigns each of `files`, which are `root` itself or below it, to a split by its path.
+
+    `validation_files` are passed by the user. They are never trained on, and no other file is used
+    for validation. Raises `ValueError` if too much of the data has an ambiguous name.
+    """
+    reserved_paths = {file.resolve() for file in validation_files}
+    groups = collections.defaultdict(list)
+    for file, label in label_files(root, files).items():
+        if file.resolve() not in reserved_paths:
+            groups[label].append(file)
+    _check_ambiguous_fraction(root, groups["ambiguous"], files)
+    validation = validation_files or groups["validation"]
+    fallback = [] if validation else groups["test"] or groups["ambiguous"]
+    validation = validation or fallback
+    excluded = sorted({*groups["validation"], *groups["ambiguous"]} - set(validation))
+    return DataSplits(root, groups["train"], validation, groups["test"], excluded, bool(fallback))
+
+
+def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
+    """Returns one of `LABEL_PRECEDENCE` for each file, from its path components below `root`."""
+    if list(files) == [root]:
+        return {root: "train"}
+    components = {file: get_path_components(root, file) for file in files}
+    stems_by_parent: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
+    for file, (*directories, _) in components.items():
+        stems_by_parent[file.parent][file] = _get_file_stem(file)
+        for directory in directories:
+            stems_by_parent[directory.parent][directory] = directory.name.lower()
+    labels: dict[Path, str] = {}
+    for stems in stems_by_parent.values():
+        labels |= _label_siblings(stems)
+    return {
+        file: min(
+            (labels[path] for path in paths if path in labels),
+            key=LABEL_PRECEDENCE.index,
+            default="train",
+        )
+        for file, paths in components.items()
+    }
+
+
+def find_named_split(directory: Path, split: str, suffixes: Sequence[str]) -> list[Path]:
+    """Returns the files of one split of a built-in task, which are only those named for it.
+
+    `split` plus shard suffixes takes precedence, so that a variant such as `test_socratic.jsonl`
+    is not mixed into `test.jsonl`.
+    """
+    stems = {
+        path: path.name.lower() if path.is_dir() else _get_file_stem(path)
+        for path in sorted(directory.glob("[!.]*"))
+        if path.is_dir() or get_file_suffix(path) in suffixes
+    }
+    entries = [path for path, stem in stems.items() if _is_split_name(stem, split)]
+    entries = entries or [path for path, label in _label_siblings(stems).items() if label == split]
+    files = [file for entry in entries for file in find_files(entry, suffixes)]
+    if split == "train":
+        return [file for file, label in label_files(directory, files).items() if label == split]
+    return files
+
+
+def select_holdout_indices(record_count: int, min_count: int = 0) -> set[int]:
+    """Returns deterministic indices of validation records, for data with no validation file."""
+    count = max(min(int(HOLDOUT_FRACTION * record_count), MAX_HOLDOUT_RECORDS), min_count)
+    return set(np.random.default_rng(0).choice(record_count, count, replace=False).tolist())
+
+
+def _get_file_stem(file: Path) -> str:
+    return file.name.lower().removesuffix(".gz").removesuffix(get_file_suffix(file))
+
+
+def _is_split_name(stem: str, word: str) -> bool:
+    return bool(re.fullmatch(f"{word}{_SHARD_SUFFIX}*", stem))
+
+
+def _get_name_patterns(stem: str) -> Iterator[tuple[tuple[str, ...], str]]:
+    """Yields `(pattern, split)` for each split word, as `("wiki", "*"), "test"` for `wiki.test`."""
+    words = re.findall(r"[^\W\d_]+", re.sub(_SHARD_SUFFIX, " ", stem))
+    for index, word in enumerate(words):
+        if word in SPLIT_BY_WORD:
+            yield (*words[:index], "*", *words[index + 1 :]), SPLIT_BY_WORD[word]
+
+
+def _label_siblings(stems: dict[Path, str]) -> dict[Path, str]:
+    """Labels the entries of one directory. An entry whose name implies no split is omitted."""
+    patterns = {path: list(_get_name_patterns(stem)) for path, stem in stems.items()}
+    splits_by_pattern = collections.defaultdict(set)
+    for path_patterns in patterns.values():
+        for pattern, split in path_patterns:
+            splits_by_pattern[pattern].add(split)
+    labels = {}
+    for path, path_patterns in patterns.items():
+        if not path_patterns:
+            continue
+        splits = [s for word, s in SPLIT_BY_WORD.items() if _is_split_name(stems[path], word)]
+        splits += [
+            split
+            for pattern, split in path_patterns
+            if {"train"} < splits_by_pattern[pattern]  # `train` and at least one other split
+        ]
+        if splits:
+            labels[path] = min(splits, key=LABEL_PRECEDENCE.index)
+        elif any(split != "train" for _, split in path_patterns):
+            labels[path] = "ambiguous"
+    return labels
+
+
+def _check_ambiguous_fraction(
+    root: Path, ambiguous_files: Sequence[Path], files: Sequence[Path]
+) -> None:
+    if not ambiguous_files:
+        return
+    sizes = {file: get_uncompressed_size(file) for file in files}
+    ambiguous_size, total_size = sum(sizes[file] for file in ambiguous_files), sum(sizes.values())
+    if ambiguous_size > MAX_AMBIGUOUS_FRACTION * total_size:
+        raise ValueError(
+            f"The split of {ambiguous_size / total_size:.0%} of the data in {root} is ambiguous: "
+            f"{format_names(ambiguous_files, root)}. Each path contains validation, valid, val, "
+            "dev or test, but is not the name of a split. To train on these files, remove that "
+            "word or move them into a subdirectory named train. To keep them out of training, "
+            "move them into one named validation or test, or pass them to sft as --val-data."
+        )

@@ -1,0 +1,1 @@
+"""Streaming readers of text, JSON, CSV, Arrow and parquet files."""

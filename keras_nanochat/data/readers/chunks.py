@@ -1,0 +1,169 @@
+"""Chunks of corpus files, which can be read independently and in any order."""
+
+import dataclasses
+import io
+import json
+import re
+from pathlib import Path
+from typing import ClassVar
+
+import pyarrow.parquet as pq
+
+from keras_nanochat.data.readers import arrow_reader, columns, files, json_reader
+
+CHUNK_BYTES = 2**20
+# An oversized line is split at a space, or else at a UTF-8 character boundary.
+_BOUNDARY_PATTERNS = (re.compile(b" "), re.compile(b"[^\x80-\xbf]"))
+
+
+@dataclasses.dataclass(frozen=True)
+class CorpusChunk:
+    """A part of a corpus file. There is a subclass for each way of reading one."""
+
+    path: Path
+    index: int
+    byte_count: int  # Uncompressed size.
+    text_range: tuple[float, float] = (0.0, 1.0)  # Start and stop, as fractions of the text.
+    column: str = ""
+    has_records: ClassVar[bool] = True  # Whether the format delimits documents.
+
+    def get_content_path(self) -> Path:
+        """Returns the file that is read, which for some formats is a temporary copy of `path`."""
+        return files.decompress_file(self.path)
+
+    def read_records(self) -> list[str | None]:
+        """Returns all documents in the chunk, including null and empty ones."""
+        raise NotImplementedError
+
+    def read_documents(self, as_saved: bool = False) -> list[str]:
+        """Returns the non-empty documents in `text_range`.
+
+        Unless `as_saved`, a text file's leading blank lines and trailing whitespace are removed.
+        """
+        texts = [text for text in self.read_records() if text and not text.isspace()]
+        if not as_saved:
+            texts = list(map(self._trim_whitespace, texts))
+        return texts if self.text_range == (0.0, 1.0) else _slice_fraction(texts, *self.text_range)
+
+    def _trim_whitespace(self, text: str) -> str:
+        return text
+
+
+class ParquetChunk(CorpusChunk):
+    """A row group."""
+
+    def read_records(self) -> list[str | None]:
+        with (
+            arrow_reader.report_corruption(self.path),
+            pq.ParquetFile(self.get_content_path()) as file,
+        ):
+            return file.read_row_group(self.index, [self.column], use_threads=False)[0].to_pylist()
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrowChunk(CorpusChunk):
+    """Rows of the record batch at position `index`."""
+
+    row_range: tuple[int, int] = (0, 0)
+
+    def read_records(self) -> list[str | None]:
+        _, batch = next(arrow_reader.read_batches(self.path, self.index))
+        with arrow_reader.report_corruption(self.path):
+            texts = batch[self.column][slice(*self.row_range)]
+            texts.validate(full=True)  # A memory-mapped batch is not validated when it is read.
+            return texts.to_pylist()
+
+
+class _LineChunk(CorpusChunk):
+    """The lines that start in a range of `CHUNK_BYTES` bytes."""
+
+    def _decode_content(self, content: bytes, start: int) -> str:
+        try:
+            if files.is_binary(content):
+                raise UnicodeDecodeError("utf-8", content, 0, 1, "")
+            return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+        except UnicodeDecodeError as error:
+            raise files.make_encoding_error(self._format_location(start + error.start)) from None
+
+    def _format_location(self, position: int, line_offset: int = 0) -> str:
+        with self.get_content_path().open("rb") as file:
+            offsets = range(0, position, CHUNK_BYTES)
+            blocks = (file.read(min(CHUNK_BYTES, position - offset)) for offset in offsets)
+            newline_count = sum(block.count(b"\n") for block in blocks)
+        return f"{self.path}, line {newline_count + line_offset + 1}"
+
+
+class TextChunk(_LineChunk):
+    """Lines of a text file, which are one document."""
+
+    has_records = False
+
+    def read_records(self) -> list[str | None]:
+        with self.get_content_path().open("rb") as file:
+            stop = self._find_start_offset(file, self.index + 1)
+            start = file.seek(self._find_start_offset(file, self.index))
+            return [self._decode_content(file.read(stop - start), start)]
+
+    def _trim_whitespace(self, text: str) -> str:
+        with self.get_content_path().open("rb") as file:
+            file.seek(self._find_start_offset(file, self.index + 1))
+            is_last = not file.read(CHUNK_BYTES).strip()
+        text = text if self.index else re.sub(r"\A\s*\n", "", text)
+        return text.rstrip() if is_last else text
+
+    def _find_start_offset(self, file: io.BufferedReader, index: int) -> int:
+        """Returns the byte offset of the first line that starts in chunk `index` or later."""
+        if not index:
+            return 0
+        position = file.seek(index * CHUNK_BYTES - 1)
+        if len(line := file.readline(CHUNK_BYTES)) < CHUNK_BYTES or line.endswith(b"\n"):
+            return position + len(line)
+        matches = (pattern.search(line, 1) for pattern in _BOUNDARY_PATTERNS)
+        boundary = next(filter(None, matches), None)
+        return position + (boundary.start() if boundary else 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class JsonLinesChunk(_LineChunk):
+    """Lines of a JSONL file, or of `converted_path`, which has the documents of another format."""
+
+    converted_path: Path | None = None
+
+    def get_content_path(self) -> Path:
+        return self.converted_path or super().get_content_path()
+
+    def read_records(self) -> list[str | None]:
+        start, content = self._read_lines()
+        column = columns.DEFAULT_TEXT_COLUMN if self.converted_path else self.column
+        texts = []
+        for line_index, line in enumerate(self._decode_content(content, start).split("\n")):
+            try:
+                if line.strip():
+                    texts.append(columns.get_document(json.loads(line), column))
+            except (ValueError, TypeError, RecursionError):
+                location = self._format_location(start, line_index)
+                raise columns.make_record_error(location, column) from None
+        return texts
+
+    def _read_lines(self) -> tuple[int, bytes]:
+        """Returns the offset and the bytes of the lines. A chunk inside a long line has none."""
+        with self.get_content_path().open("rb") as file:
+            if self.index:
+                file.seek(self.index * CHUNK_BYTES - 1)
+                file.readline(CHUNK_BYTES + 1)
+            start = file.tell()
+            content = file.read((self.index + 1) * CHUNK_BYTES - start)
+            if content and not content.endswith(b"\n"):
+                content += (line_end := file.readline(files.MAX_RECORD_BYTES))
+                if len(line_end) == files.MAX_RECORD_BYTES and not line_end.endswith(b"\n"):
+                    location = self._format_location(file.tell())
+                    raise json_reader.make_length_error(location)
+        return start, content
+
+
+def _slice_fraction(texts: list[str], start: float, stop: float) -> list[str]:
+    """Slices `texts` from fraction `start` to `stop`: by document, or by character if single."""
+    if len(texts) == 1:
+        text = texts[0][int(start * len(texts[0])) : int(stop * len(texts[0]))]
+        return [text] if text else []
+    return texts[int(start * len(texts)) : int(stop * len(texts))]

@@ -1,1 +1,0 @@
-"""Readers of corpora, conversations and task datasets."""

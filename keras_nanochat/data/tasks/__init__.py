@@ -1,0 +1,1 @@
+"""Benchmark tasks, RL problems and generated conversations."""

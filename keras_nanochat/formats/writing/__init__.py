@@ -1,0 +1,1 @@
+"""Writers that lose no file on failure, and replace no file of another program."""

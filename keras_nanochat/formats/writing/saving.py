@@ -1,0 +1,141 @@
+"""Writers of presets, `.keras` files, weight files and adapter files.
+
+They replace only this package's own files, and a full disk raises OSError and changes no file.
+"""
+
+import contextlib
+import os
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import keras
+
+from keras_nanochat.backends import keras_compat
+from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
+from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.formats.writing.hdf5 import HDF5Writer
+
+
+@contextlib.contextmanager
+def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
+    """Yields a directory for keras-hub's `save_to_preset`, whose files move to `preset_dir`."""
+    directory = staging.resolve_output_path(preset_dir)
+    own_paths, superseded_paths = ownership.find_preset_files(directory), set[Path]()
+    with staging.stage_files(directory, own_paths, superseded_paths) as staging_directory:
+        yield staging_directory
+        if (staging_directory / "config.json").exists():
+            # Weights with different sharding would be loaded instead of the new ones.
+            weight_paths = [directory / f"model.weights.{suffix}" for suffix in ("h5", "json")]
+            staging.check_replaceable(weight_paths, own_paths)
+            superseded_paths |= ownership.find_backbone_files(directory)
+
+
+@contextlib.contextmanager
+def create_lora_file(path: Path) -> Iterator[h5py.File]:
+    """Yields an HDF5 file to write, which then replaces any adapters at `path`."""
+    own_paths = [path] if ownership.is_own_lora_file(path) else []
+    with staging.stage_files(path.parent, own_paths) as directory:  # noqa: SIM117
+        with HDF5Writer(directory / path.name) as file:
+            yield file
+
+
+def _is_declined(path: Path, overwrite: bool | None) -> bool:
+    return overwrite is False and path.exists() and not keras_compat.confirm_overwrite(path)
+
+
+def save_weights(
+    model: keras.Model,
+    filepath: str | os.PathLike,
+    overwrite: bool | None = None,
+    max_shard_size: float | None = None,
+) -> None:
+    """Saves the weights as `keras.Model.save_weights` does. A failed save changes no file.
+
+    Args:
+        filepath: A path that ends in `.weights.h5`, or in `.weights.json` with `max_shard_size`.
+        overwrite: By default only a nanochat model's file is replaced. True replaces any file at
+            `filepath`, and False asks first.
+        max_shard_size: If set, the maximum size of each file, in gigabytes.
+
+    Example:
+    ```python
+    kn.from_preset().save_weights("model.weights.h5")
+    ```
+    """
+    suffixes = (".weights.h5",) if max_shard_size is None else ("weights.h5", "weights.json")
+    if "://" in str(filepath) or not str(filepath).endswith(suffixes):  # Keras uploads or raises.
+        return keras.saving.save_weights(model, filepath, overwrite is not False, max_shard_size)
+    path = staging.resolve_output_path(filepath)
+    path = path if max_shard_size is None else path.with_suffix(".json")
+    if _is_declined(path, overwrite):
+        return None
+    own_paths = ownership.find_weight_files(path) | (set() if overwrite is None else {path})
+    with staging.stage_files(path.parent, own_paths, own_paths) as directory:
+        keras_compat.write_state(model, directory / path.name, HDF5Writer, max_shard_size)
+    return None
+
+
+def _write_unzipped(model: keras.Model, directory: Path) -> None:
+    config, metadata = keras_compat.serialize_model(model)
+    (directory / "config.json").write_text(config)
+    (directory / "metadata.json").write_text(metadata)
+    weights_path, assets = directory / "model.weights.h5", directory / "assets"
+    keras_compat.write_state(model, weights_path, HDF5Writer, assets_directory=assets)
+
+
+def _write_zipped(model: keras.Model, path: Path) -> None:
+    if keras_compat.is_memory_sufficient(model):  # Keras then builds the HDF5 file in memory.
+        keras.saving.save_model(model, path)
+        return
+    with (
+        tempfile.TemporaryDirectory(dir=path.parent) as name,
+        zipfile.ZipFile(path, "w") as archive,
+    ):
+        _write_unzipped(model, Path(name))
+        for member in staging.list_files(Path(name)):
+            archive.write(name / member, member)
+
+
+def save_model(
+    model: keras.Model,
+    filepath: str | os.PathLike,
+    overwrite: bool | None = None,
+    zipped: bool | None = None,
+    include_optimizer: bool = True,
+) -> None:
+    """Saves a `.keras` file as `keras.Model.save` does. A failed save changes no file.
+
+    Args:
+        filepath: A path that ends in `.keras`, or a directory if `zipped` is False.
+        overwrite: By default only a nanochat model's file is replaced. True replaces any file at
+            `filepath`, and False asks first.
+        zipped: Whether to write one archive, which is the default, or a directory.
+        include_optimizer: Has no effect on a `.keras` file, as in Keras.
+
+    Example:
+    ```python
+    kn.from_preset().save("model.keras")
+    ```
+    """
+    if "://" in str(filepath):
+        return keras.saving.save_model(model, filepath, overwrite is not False, zipped)
+    path, zipped = staging.resolve_output_path(filepath), zipped is not False
+    if zipped != (path.suffix == ".keras"):
+        raise ValueError(f"filepath={path} must end in `.keras`, except with zipped=False.")
+    if _is_declined(path, overwrite):
+        return None
+    if zipped:
+        own_paths = {path} if overwrite is not None or ownership.is_own_keras_file(path) else set()
+        with staging.stage_files(path.parent, own_paths) as directory:
+            _write_zipped(model, directory / path.name)
+        return None
+    # A preset has the same file names, and is not replaced by this other format.
+    is_preset = (path / "task.json").exists() or (path / "tokenizer.json").exists()
+    if own_paths := set() if is_preset else ownership.find_backbone_files(path):
+        own_paths |= set(path.glob(f"assets/**/{VOCABULARY_FILE}"))
+    with staging.stage_files(path, own_paths) as directory:
+        _write_unzipped(model, directory)
+    return None

@@ -1,0 +1,1 @@
+"""What is optional in a model: LoRA, 8-bit weights and matmuls, subclasses and saving."""

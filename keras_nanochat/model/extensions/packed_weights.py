@@ -1,0 +1,79 @@
+"""Kernels in the layout and dtype for decoding, which reads every kernel for each token."""
+
+import functools
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_nanochat import backends
+from keras_nanochat.backends import Tensor
+from keras_nanochat.model.extensions.quantization import check_quantization_mode
+from keras_nanochat.model.ops import get_stored_kernel
+
+INT8_MAX = 127
+MAX_FUSED_CAST_ERROR = 0.02  # relative to the norm. bfloat16 rounds each input by up to 0.4%.
+
+
+def _apply_int8_kernel(inputs: Tensor, kernel: Tensor) -> Tensor:
+    return backends.matmul.compute_packed_linear(inputs, ops.cast(kernel, inputs.dtype))
+
+
+@functools.cache
+def verify_fused_kernel_cast(dtype: str) -> None:
+    """Raises RuntimeError unless `dtype` inputs times an int8 kernel agree with float32's."""
+
+    def compute_products(inputs: Tensor, kernel: Tensor, float_kernel: Tensor) -> list[Tensor]:
+        actual = ops.cast(_apply_int8_kernel(ops.cast(inputs, dtype), kernel), "float32")
+        return [actual, backends.matmul.compute_packed_linear(inputs, float_kernel)]
+
+    rng = np.random.default_rng(0)
+    kernel = rng.integers(-INT8_MAX, INT8_MAX + 1, (256, 256), "int8")
+    for row_count in (1, 16):  # XLA has separate kernels for a vector and for a matrix.
+        operands = (
+            rng.standard_normal((row_count, 256), "float32"),
+            kernel,
+            kernel.astype("float32"),
+        )
+        results = backends.jit.jit_function(compute_products)(*operands)
+        actual, expected = map(ops.convert_to_numpy, results)
+        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        if not error <= MAX_FUSED_CAST_ERROR:
+            raise RuntimeError(
+                f"A matmul of {dtype} inputs and an int8 kernel differs from float32's by "
+                f'{error:.2g} of its norm on this device. Decode with dtype="float32" or without '
+                "int8, and report this with the output of `keras-nanochat doctor`."
+            )
+
+
+def pack_dense_kernel(dense: keras.layers.Dense, dtype: str) -> Tensor:
+    """Returns the kernel for `apply_packed_linear`, cast to `dtype` unless it is int8."""
+    check_quantization_mode(dense.quantization_mode)
+    if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(dtype):
+        verify_fused_kernel_cast(dtype)
+    return backends.matmul.pack_kernel(get_stored_kernel(dense), dense.quantization_mode or dtype)
+
+
+def apply_packed_linear(
+    kernels: dict[str, Tensor], dense: keras.layers.Dense, inputs: Tensor
+) -> Tensor:
+    """Returns `dense(inputs)` in the dtype of `inputs`. `kernels` maps layer paths to kernels."""
+    kernel = kernels[dense.path]
+    if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(inputs.dtype):
+        # Quantizing the inputs would add device launches, which dominate a decode step.
+        outputs = _apply_int8_kernel(inputs, kernel) / dense.kernel_scale.value
+    elif dense.quantization_mode:
+        # As in Keras, each token's activations are also quantized. `abs_max_quantize` is not
+        # bitwise equal to this on torch, where it rounds `scale` differently.
+        float_inputs = ops.cast(inputs, "float32")
+        magnitude = ops.max(ops.abs(float_inputs), -1, keepdims=True)
+        scale = INT8_MAX / (magnitude + keras.config.epsilon())
+        int8_inputs = ops.cast(ops.round(float_inputs * scale), "int8")
+        sums = backends.matmul.compute_packed_linear(int8_inputs, kernel)
+        outputs = ops.cast(sums, "float32") / (scale * dense.kernel_scale.value)
+    else:
+        outputs = backends.matmul.compute_packed_linear(inputs, kernel)
+    if dense.lora_enabled:
+        update = ops.cast(inputs, "float32") @ dense.lora_kernel_a.value @ dense.lora_kernel_b.value
+        outputs = outputs + (dense.lora_alpha / dense.lora_rank) * update
+    return ops.cast(outputs, inputs.dtype)

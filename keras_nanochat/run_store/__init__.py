@@ -1,0 +1,1 @@
+"""Run directories: their layout, fingerprint, checkpoints and report."""
