@@ -10,8 +10,8 @@ import keras_nanochat as kn
 ROOT = Path(kn.__file__).parent
 # A package may import only those that follow it.
 LAYERS = """cli commands server portability run_store callbacks evaluation causal_lm exporters
-trainer generation data optimizer tokenizer model formats run_store.mirror run_store.layout
-distribution backends config utils"""
+trainer generation data language_model optimizer tokenizer model formats run_store.mirror
+run_store.layout distribution backends config utils"""
 
 
 def test_works_without_tensorflow_or_the_other_backend():
