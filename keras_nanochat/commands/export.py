@@ -8,9 +8,10 @@ from pathlib import Path
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.export import ExportFormat, ExportSettings
-from keras_nanochat.exporters import model_card, nanochat, transformers, upload
+from keras_nanochat.exporters import nanochat, transformers, upload
+from keras_nanochat.exporters import weights as common
 from keras_nanochat.formats import transformers_layout
-from keras_nanochat.formats.writing import manifest, ownership
+from keras_nanochat.formats.writing import ownership
 from keras_nanochat.run_store import model_loading, report
 
 type Summary = dict[str, str | bool]
@@ -60,10 +61,10 @@ def export(
             }
         if push and backends.distributed.is_primary_process():
             # A directory of links holds only the model's files, whatever else is in `out`.
-            with manifest.stage_export(links := Path(temporary_directory, "upload")) as staged:
-                model_card.write_model_card(staged, lm, format, scores)
+            with ownership.stage_export(links := Path(temporary_directory, "upload")) as staged:
+                common.write_model_card(staged, lm, format, scores)
                 for path in paths:
-                    if path.name not in (model_card.CARD_FILE, manifest.MANIFEST_FILE):
+                    if path.name not in (common.CARD_FILE, ownership.EXPORT_MANIFEST_FILE):
                         link = staged / path.relative_to(directory)
                         link.parent.mkdir(parents=True, exist_ok=True)
                         link.symlink_to(path.absolute())
@@ -72,7 +73,7 @@ def export(
 
 
 def _write_files(
-    lm: NanochatCausalLM, directory: Path, format: ExportFormat, scores: model_card.Scores
+    lm: NanochatCausalLM, directory: Path, format: ExportFormat, scores: common.Scores
 ) -> tuple[Summary, list[Path]]:
     """Returns the summary, and the files of the model."""
     if format == "nanochat":
@@ -86,10 +87,10 @@ def _write_files(
     transformers.export_transformers(lm, directory, scores)
     is_native = transformers_layout.fits_native_class(lm.backbone.architecture)
     summary = {"model": str(directory), "trust_remote_code": not is_native}
-    return summary, manifest.list_exported_files(directory)
+    return summary, [*ownership.find_exported_files(directory)]
 
 
-def _read_scores(model_name: str) -> model_card.Scores:
+def _read_scores(model_name: str) -> common.Scores:
     """Returns the scores of a finished run's last step, and those that `eval` added to it."""
     stored_model = model_loading.find_stored_model(model_name)
     directory = isinstance(stored_model, Path) and model_loading.find_run_directory(

@@ -61,7 +61,8 @@ def _download_bundle() -> Path:
 def read_bundle(path: str | os.PathLike | None = None) -> list[CoreTask]:
     """Returns the tasks of the bundle in or under `path`. If None, downloads upstream's bundle."""
     root = _download_bundle() if path is None else resolve_source(path)
-    candidates = (p for depth in range(3) for p in sorted(root.glob("*/" * depth + "core.yaml")))
+    patterns = ("core.yaml", "*/core.yaml", "*/*/core.yaml")
+    candidates = (path for pattern in patterns for path in sorted(root.glob(pattern)))
     if (config_path := root if root.suffix == ".yaml" else next(candidates, None)) is None:
         hint = "Pass an unpacked eval bundle, or omit the directory to download upstream's."
         raise FileNotFoundError(f"There is no core.yaml in {root}. {hint}")

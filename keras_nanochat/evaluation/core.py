@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import keras
 import numpy as np
+from keras_hub.models import CausalLM
 
 from keras_nanochat.evaluation import likelihood, results
 from keras_nanochat.evaluation.bundle import CoreTask
@@ -50,7 +50,7 @@ def _build_requests(
     return [ScoringRequest(ids, max(1, start)) for ids in sequences]
 
 
-def _make_encoder(lm: keras.Model) -> Callable[[str], list[int]]:
+def _make_encoder(lm: CausalLM) -> Callable[[str], list[int]]:
     if lm.preprocessor is None:
         raise ValueError("CORE needs a model with a `preprocessor`, to tokenize its prompts.")
     tokenizer = lm.preprocessor.tokenizer
@@ -60,7 +60,7 @@ def _make_encoder(lm: keras.Model) -> Callable[[str], list[int]]:
 
 
 def score_task_examples(
-    lm: keras.Model, task: CoreTask, max_examples: int = -1, dtype: str | None = None
+    lm: CausalLM, task: CoreTask, max_examples: int = -1, dtype: str | None = None
 ) -> Iterator[tuple[list[ScoringRequest], list[likelihood.ScoringResult], bool]]:
     """Yields (requests, results, is_correct) for the first `max_examples` examples, or for all."""
     example_count = len(task.examples[:max_examples] if max_examples > 0 else task.examples)
@@ -94,7 +94,7 @@ def _check_gold_indices(task: CoreTask) -> None:
 
 
 def evaluate_core(
-    lm: keras.Model, tasks: Sequence[CoreTask], max_examples: int = -1, dtype: str | None = None
+    lm: CausalLM, tasks: Sequence[CoreTask], max_examples: int = -1, dtype: str | None = None
 ) -> Iterator[tuple[str, results.EvaluationResult]]:
     """Yields each task's result as `core/LABEL`, and then their centered mean as `core`."""
     for task in tasks:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import keras
 import numpy as np
+from keras_hub.models import CausalLM
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
@@ -52,9 +53,9 @@ def get_common_prefix_length(sequences: Sequence[list[int]]) -> int:
 
 
 def score_continuations(
-    lm: keras.Model, examples: Sequence[Sequence[ScoringRequest]], dtype: str | None = None
+    lm: CausalLM, examples: Sequence[Sequence[ScoringRequest]], dtype: str | None = None
 ) -> list[list[ScoringResult]]:
-    """Returns a result for each request of each example. `lm` is any keras-hub `CausalLM`."""
+    """Returns a result for each request of each example."""
     requests, counter = list(itertools.chain(*examples)), itertools.count()
     example_indices = [[next(counter) for _ in example] for example in examples]
     if isinstance(lm, NanochatCausalLM):
@@ -122,7 +123,7 @@ def _build_result(losses: np.ndarray, greedy: np.ndarray) -> ScoringResult:
 
 
 def _score_with_full_logits(
-    lm: keras.Model, requests: list[ScoringRequest]
+    lm: CausalLM, requests: list[ScoringRequest]
 ) -> dict[int, ScoringResult]:
     """Sequences longer than the model's context length are truncated on the left."""
     context_length = getattr(lm.backbone, "max_sequence_length", None) or 2**20

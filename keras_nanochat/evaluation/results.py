@@ -40,8 +40,11 @@ def compute_centered_mean(results: Sequence[EvaluationResult], task_count: int) 
 
 def format_result(result: EvaluationResult) -> str:
     """Formats `result` as one line."""
-    error = result["standard_error"]
-    notes = [f"n = {result['examples']:,}"]
-    notes += [f"{result['tasks']} tasks"] if "tasks" in result else []
-    notes += ["partial"] * result["partial"]
-    return f"{result['score']:.4f}{'' if error is None else f' ± {error:.4f}'} ({', '.join(notes)})"
+    text, notes = f"{result['score']:.4f}", [f"n = {result['examples']:,}"]
+    if result["standard_error"] is not None:
+        text += f" ± {result['standard_error']:.4f}"
+    if "tasks" in result:
+        notes.append(f"{result['tasks']} tasks")
+    if result["partial"]:
+        notes.append("partial")
+    return f"{text} ({', '.join(notes)})"

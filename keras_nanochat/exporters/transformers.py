@@ -9,19 +9,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 import safetensors.numpy
 
 from keras_nanochat import backends
-from keras_nanochat.exporters import model_card
-from keras_nanochat.exporters.weights import check_convertible, get_merged_weights
+from keras_nanochat.exporters import weights as common
 from keras_nanochat.formats import transformers_layout as layout
 from keras_nanochat.formats import transformers_tokenizer
 from keras_nanochat.formats.transformers_checkpoint import TEMPLATE_FILE, WEIGHTS_FILE
-from keras_nanochat.formats.writing import manifest, staging
+from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.backbone import NanochatBackbone
-from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
 MODELING_PATH = Path(__file__).with_name("modeling_keras_nanochat.py")
 AUTO_CLASSES = {
@@ -36,7 +34,7 @@ def _write_json(path: Path, contents: Mapping[str, Any]) -> None:
 
 
 def _build_tensors(backbone: NanochatBackbone) -> dict[str, np.ndarray]:
-    weights, tensors = get_merged_weights(backbone), {}
+    weights, tensors = common.get_merged_weights(backbone), {}
     for path, mapping in layout.build_weight_mappings(backbone.architecture).items():
         array = weights.pop(path).T if mapping.transposed else weights.pop(path)
         if mapping.key.endswith(layout.VOCABULARY_KEY_SUFFIXES):
@@ -45,7 +43,7 @@ def _build_tensors(backbone: NanochatBackbone) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _write_model(lm: keras.Model, tensors: dict[str, np.ndarray], directory: Path) -> None:
+def _write_model(lm: LanguageModel, tensors: dict[str, np.ndarray], directory: Path) -> None:
     config: dict[str, Any] = {"architectures": ["NanoChatForCausalLM"], "dtype": "float32"}
     if not layout.fits_native_class(architecture := lm.backbone.architecture):
         shutil.copyfile(MODELING_PATH, directory / MODELING_PATH.name)
@@ -67,8 +65,8 @@ def _write_model(lm: keras.Model, tensors: dict[str, np.ndarray], directory: Pat
     shutil.copymode(directory / "config.json", directory / WEIGHTS_FILE)  # It is created as 0600.
 
 
-def _write_tokenizer(lm: keras.Model, directory: Path) -> None:
-    tokenizer: NanochatTokenizer = lm.tokenizer
+def _write_tokenizer(lm: LanguageModel, directory: Path) -> None:
+    tokenizer = lm.tokenizer
     converted = transformers_tokenizer.build_tokenizer(
         tokenizer.get_ordinary_tokens(),
         tokenizer.split_pattern,
@@ -91,7 +89,7 @@ def _write_tokenizer(lm: keras.Model, directory: Path) -> None:
 
 
 def export_transformers(
-    lm: keras.Model, path: str | os.PathLike, scores: model_card.Scores | None = None
+    lm: LanguageModel, path: str | os.PathLike, scores: common.Scores | None = None
 ) -> None:
     """Writes a directory that transformers loads, with any LoRA adapters merged.
 
@@ -110,13 +108,13 @@ def export_transformers(
     ```
     """
     output_directory = staging.resolve_output_path(path)
-    check_convertible(lm.backbone)
+    common.check_convertible(lm.backbone)
     with backends.distributed.gather_variables(lm.backbone.weights):
         if not backends.distributed.is_primary_process():
             return
         tensors = _build_tensors(lm.backbone)
-    with manifest.stage_export(output_directory) as directory:
+    with ownership.stage_export(output_directory) as directory:
         _write_model(lm, tensors, directory)
         if lm.preprocessor is not None:
             _write_tokenizer(lm, directory)
-        model_card.write_model_card(directory, lm, "transformers", scores or {})
+        common.write_model_card(directory, lm, "transformers", scores or {})

@@ -7,13 +7,13 @@ import huggingface_hub
 import kagglehub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from keras_nanochat.exporters.model_card import CARD_FILE
-from keras_nanochat.formats.writing import manifest, staging
+from keras_nanochat.exporters.weights import CARD_FILE
+from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.utils.logging import logger
 
 
 def upload_directory(directory: Path, handle: str, public: bool) -> dict[str, str | bool]:
-    """Uploads `directory`, which has a manifest. Returns its `url`, and whether it is `private`."""
+    """Uploads an export directory. Returns its `url`, and whether it is `private`."""
     scheme, _, name = handle.rpartition("://")
     upload, login = _upload_to_hub, "`hf auth login` or HF_TOKEN"
     if scheme == "kaggle":
@@ -49,16 +49,16 @@ def _upload_to_hub(directory: Path, repository: str, public: bool) -> tuple[str,
 
     remote_names = {sibling.rfilename for sibling in info.siblings or ()}
     hashes, names = {}, {path.as_posix() for path in staging.list_files(directory)}
-    if manifest.MANIFEST_FILE in remote_names:
-        hashes = manifest.read_manifest(download_file(manifest.MANIFEST_FILE))
+    if ownership.EXPORT_MANIFEST_FILE in remote_names:
+        hashes = ownership.read_export_manifest(download_file(ownership.EXPORT_MANIFEST_FILE))
     if CARD_FILE in remote_names:
-        card_hash = manifest.compute_file_hash(download_file(CARD_FILE))
+        card_hash = ownership.compute_file_hash(download_file(CARD_FILE))
         if hashes.pop(CARD_FILE, None) != card_hash:
             logger.warning(
                 f"{repository} keeps its {CARD_FILE}, which was written or edited there."
             )
             names.remove(CARD_FILE)
-    own_names = {*hashes, manifest.MANIFEST_FILE, CARD_FILE}
+    own_names = {*hashes, ownership.EXPORT_MANIFEST_FILE, CARD_FILE}
     if conflicts := sorted((names & remote_names) - own_names):
         raise FileExistsError(
             f"{repository} has {', '.join(conflicts)}, which keras_nanochat did not upload. "

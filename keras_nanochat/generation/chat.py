@@ -1,5 +1,6 @@
 """Chat prompts, and replies as streams of text."""
 
+import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ import keras
 
 from keras_nanochat.generation.detokenizer import Detokenizer
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.tokenizer.chat_template import Reply
+from keras_nanochat.tokenizer.chat_template import Reply, render_turns
+from keras_nanochat.tokenizer.messages import build_turns, parse_chat
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.logging import logger
 
@@ -32,7 +34,7 @@ def build_chat_prompt(
         )
     if dropped_count:
         logger.warning(
-            f"The conversation has outgrown the context of {context_length:,} tokens, so its "
+            f"The conversation exceeds the context length of {context_length:,} tokens, so its "
             f"{dropped_count:,} oldest turns were dropped."
         )
     return prompt
@@ -46,32 +48,31 @@ def truncate_chat(
 ) -> tuple[list[int], int]:
     """Returns the prompt's ids, and how many of the oldest messages were dropped to make it fit.
 
-    The system message and the last message are always kept, so the prompt may still be too long.
+    The leading system messages and the last user message are always kept, so the prompt may still
+    be too long.
     """
     if isinstance(conversation, str):
         conversation = [{"role": "user", "content": conversation}]
-    ids, _ = tokenizer.render_conversation(conversation)
-    messages = conversation["messages"] if isinstance(conversation, Mapping) else conversation
-    if messages[-1]["role"] != "user":
+    messages = parse_chat(conversation)
+    if messages[-1].role == "assistant":
         raise ValueError("The last message must be the user's, for the assistant to reply to.")
-    system = list(messages[: len(messages) % 2 == 0])
+    system_count = next(i for i, message in enumerate(messages) if message.role != "system")
     reply_length = min(max_new_tokens, int(REPLY_CONTEXT_FRACTION * context_length))
     max_prompt_length = context_length - reply_length
-    if len(ids) < max_prompt_length:
-        return [*ids, tokenizer.token_to_id("<|assistant_start|>")], 0
 
-    def render_prompt(dropped_count: int) -> list[int]:
-        return tokenizer.render_for_completion([*system, *messages[len(system) + dropped_count :]])
+    def render_prompt(start: int) -> list[int]:
+        turns = build_turns(messages[:system_count] + messages[start:])
+        ids, _ = render_turns(turns, tokenizer.encode, tokenizer.token_to_id)
+        return [*ids, tokenizer.token_to_id("<|assistant_start|>")]
 
-    counts = range(0, len(messages) - len(system), 2)
-    if len(prompt := render_prompt(counts[-1])) > max_prompt_length:
-        return prompt, counts[-1]
-    user_start_id = tokenizer.token_to_id("<|user_start|>")
-    starts = [position for position, token in enumerate(ids) if token == user_start_id]
-    # The system message moves to the first turn that is kept, so these lengths are lower bounds.
-    first_index = sum(len(ids) - start >= max_prompt_length for start in starts[:-1])
-    prompts = ((render_prompt(count), count) for count in counts[first_index:])
-    return next(result for result in prompts if len(result[0]) <= max_prompt_length)
+    starts = [index for index, message in enumerate(messages) if message.role == "user"]
+    if len(prompt := render_prompt(system_count)) <= max_prompt_length or not starts:
+        return prompt, 0
+    # The first start at which the prompt fits, or else the last one.
+    index = bisect.bisect(
+        starts[:-1], False, key=lambda i: len(render_prompt(i)) <= max_prompt_length
+    )
+    return render_prompt(starts[index]), starts[index] - system_count
 
 
 class TextStream(Iterator[str]):

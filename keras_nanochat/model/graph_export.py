@@ -15,7 +15,7 @@ import keras
 from keras import ops
 
 from keras_nanochat.backends import Tensor
-from keras_nanochat.formats.writing import manifest, staging
+from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.model.ops import cast_to_float32, compute_float32_kernel
 from keras_nanochat.model.padding import INPUT_NAMES
 from keras_nanochat.utils.logging import logger
@@ -117,7 +117,7 @@ def _write_saved_model(graph: keras.Model, path: Path, specs: InputSpecs, **opti
         "polymorphic_shapes": [dict.fromkeys(INPUT_NAMES, shape)],
         "native_serialization_platforms": ("cpu", "cuda", "tpu"),
     } | options.get("jax2tf_kwargs", {})
-    with manifest.stage_export(path) as directory:
+    with ownership.stage_export(path) as directory:
         try:
             graph.export(str(directory), verbose=False, input_signature=[specs], **options)
         except (tf.errors.ResourceExhaustedError, tf.errors.OutOfRangeError) as error:

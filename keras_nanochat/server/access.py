@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keras_nanochat.config.commands.serve import ServeSettings, is_loopback
-from keras_nanochat.server.errors import APIError
+from keras_nanochat.server.schemas import APIError
 
 _HOST_HEADER = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?")
 PAGE_PATHS = re.compile(r"/|/static/[\w.-]+")  # The web chat's files hold no secret.

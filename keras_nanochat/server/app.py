@@ -13,10 +13,9 @@ from starlette.requests import ClientDisconnect
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.server import jobs
 from keras_nanochat.server.access import AccessMiddleware, AccessPolicy
-from keras_nanochat.server.errors import APIError
 from keras_nanochat.server.payloads import Payload, PayloadBuilder
-from keras_nanochat.server.responses import GenerationResponse
-from keras_nanochat.server.schemas import MAX_BODY_BYTES, ChatRequest, CompletionRequest
+from keras_nanochat.server.schemas import MAX_BODY_BYTES, APIError, ChatRequest, CompletionRequest
+from keras_nanochat.server.streaming import GenerationResponse
 from keras_nanochat.server.worker import DecodeWorker
 
 STATIC_DIRECTORY = Path(__file__).parent / "static"
@@ -62,7 +61,7 @@ def create_app(
             message = f"The model {name!r:.100} does not exist. This server has {model_name!r}."
             raise APIError(404, message, "model", "model_not_found")
 
-    def create_job(body: bytes, schema: type[ChatRequest | CompletionRequest]) -> jobs.Job:
+    def create_job(body: bytes, schema: type[ChatRequest | CompletionRequest]) -> jobs.DecodeJob:
         request = schema.parse_body(body)
         check_model(request.model)
         if isinstance(request, ChatRequest):

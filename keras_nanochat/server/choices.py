@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from keras_nanochat.generation.detokenizer import Detokenizer
 from keras_nanochat.generation.scheduler import Token
+from keras_nanochat.server.schemas import MAX_STOP_LENGTH
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
 type FinishReason = Literal["stop", "length"]
@@ -56,6 +57,7 @@ class Choice:
         """Consumes the next token, unless the choice is finished."""
         if self.finish_reason:
             return
+        search_start = max(0, len(self._buffer) - MAX_STOP_LENGTH)
         if not token.stops:
             offset = self._buffer_offset + len(self._buffer)
             self._spans.append(TokenSpan(token.id, self.token_count, offset))
@@ -64,7 +66,7 @@ class Choice:
         if token.stops or self.token_count == self.max_tokens:
             self._buffer += self._detokenizer.flush_text()
             self.finish_reason = "stop" if token.stops else "length"
-        if starts := [self._buffer.index(x) for x in self.stop_strings if x in self._buffer]:
+        if starts := {self._buffer.find(x, search_start) for x in self.stop_strings} - {-1}:
             self._buffer = self._buffer[: min(starts)]
             self.finish_reason, self._has_stop_string = "stop", True
 

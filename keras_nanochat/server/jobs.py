@@ -1,25 +1,25 @@
 """From a validated request to the sequences that the scheduler decodes."""
 
 import dataclasses
+import sys
 
 from keras_nanochat.generation.chat import truncate_chat
 from keras_nanochat.generation.detokenizer import parse_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.scheduler import SequenceState
-from keras_nanochat.server.errors import APIError
 from keras_nanochat.server.schemas import (
     MAX_CHOICES,
     MAX_LOGPROB_COUNT,
+    APIError,
     ChatRequest,
     CompletionRequest,
     GenerationRequest,
-    Message,
 )
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
 
 @dataclasses.dataclass
-class Job:
+class DecodeJob:
     """One request's work.
 
     Attributes:
@@ -50,7 +50,7 @@ class Job:
             sequence.logprob_records = []
 
 
-def create_chat_job(request: ChatRequest, engine: Engine) -> Job:
+def create_chat_job(request: ChatRequest, engine: Engine) -> DecodeJob:
     """Applies the chat template. Special tokens in the messages are encoded as ordinary text."""
     if not engine.lm.is_chat_model:
         message = "This is a base model without chat fine-tuning. Use /v1/completions."
@@ -59,23 +59,21 @@ def create_chat_job(request: ChatRequest, engine: Engine) -> Job:
         raise APIError(400, "top_logprobs requires logprobs=true.", "top_logprobs")
     max_tokens = request.max_completion_tokens or request.max_tokens
     tokenizer, context_length = engine.lm.tokenizer, engine.lm.backbone.max_sequence_length
-    messages = list(map(_convert_message, request.messages))
+    messages = [
+        {"role": m.role, "content": "".join(x.text for x in m.content)} for m in request.messages
+    ]
     _restore_tool_calls(messages, tokenizer, context_length)
-    if messages[-1]["role"] != "user":
-        raise APIError(400, 'The last message must have the role "user".', "messages")
+    limit = context_length if request.truncation == "auto" else sys.maxsize
     try:
-        if request.truncation == "auto":
-            prompt, dropped_count = truncate_chat(messages, tokenizer, context_length, max_tokens)
-        else:
-            prompt, dropped_count = tokenizer.render_for_completion(messages), 0
+        prompt, dropped_count = truncate_chat(messages, tokenizer, limit, max_tokens)
     except ValueError as error:
         raise APIError(400, str(error), "messages") from None
     sequences = _create_sequences(request, engine, [prompt], max_tokens, "messages")
     top_count = request.top_logprobs if request.logprobs else None
-    return Job(request, sequences, [""] * request.n, top_count, dropped_count)
+    return DecodeJob(request, sequences, [""] * request.n, top_count, dropped_count)
 
 
-def create_completion_job(request: CompletionRequest, engine: Engine) -> Job:
+def create_completion_job(request: CompletionRequest, engine: Engine) -> DecodeJob:
     """Encodes each text after BOS. A prompt of token ids is used as it is."""
     if request.echo and request.logprobs is not None:
         message = "echo=true with logprobs is not supported. Score a prompt with `lm.score`."
@@ -94,13 +92,7 @@ def create_completion_job(request: CompletionRequest, engine: Engine) -> Job:
         for x in request.prompt
     ]
     prefixes = [text for text in texts for _ in range(request.n)]
-    return Job(request, sequences, prefixes, request.logprobs)
-
-
-def _convert_message(message: Message) -> dict[str, str]:
-    text = "".join(part.text for part in message.content)
-    role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": text}
+    return DecodeJob(request, sequences, prefixes, request.logprobs)
 
 
 def _restore_tool_calls(

@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Self
 
-import keras
 import uvicorn
 
+from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.serve import ServeSettings
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.serving_scheduler import MAX_CAPACITY, ServingScheduler
@@ -65,7 +65,7 @@ class Server:
 
     def __init__(
         self,
-        lm: keras.Model,
+        lm: NanochatCausalLM,
         settings: ServeSettings,
         listener: socket.socket,
         dtype: str | None = None,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from keras_nanochat.generation.logprobs import parse_record
 from keras_nanochat.server.choices import Delta
-from keras_nanochat.server.jobs import Job
+from keras_nanochat.server.jobs import DecodeJob
 from keras_nanochat.server.schemas import ChatRequest
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
@@ -16,7 +16,7 @@ type Payload = dict[str, object]
 class PayloadBuilder:
     """Builds the body, or the streamed chunks, of one response."""
 
-    def __init__(self, job: Job, model_name: str, tokenizer: NanochatTokenizer) -> None:
+    def __init__(self, job: DecodeJob, model_name: str, tokenizer: NanochatTokenizer) -> None:
         self.job, self.tokenizer = job, tokenizer
         self.is_chat = isinstance(job.request, ChatRequest)
         chat_object = "chat.completion.chunk" if job.request.stream else "chat.completion"

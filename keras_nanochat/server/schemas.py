@@ -1,13 +1,13 @@
-"""The request bodies of OpenAI's API, and their limits."""
+"""The request bodies of OpenAI's API, their limits, and its errors."""
 
 from typing import Annotated, Literal, Self
 
 import pydantic
+from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from keras_nanochat.generation.chat import SAMPLING_DEFAULTS
 from keras_nanochat.generation.logprobs import TOP_COUNT
-from keras_nanochat.server.errors import APIError
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGE_COUNT = 4096
@@ -16,6 +16,8 @@ MAX_CHOICES = 128  # prompts times `n`
 MAX_STOP_COUNT, MAX_STOP_LENGTH = 16, 256
 MAX_LOGPROB_COUNT = 2**18  # in one response
 
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 # Parameters that cannot change the result.
 IGNORED_PARAMETERS = {
     *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "prediction"),
@@ -34,6 +36,22 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "store": (False,),
     "suffix": ("",),
 }
+
+
+class APIError(Exception):
+    """An error that ends one request with the HTTP status `status`."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        default_type = "invalid_request_error" if status < 500 else "server_error"
+        error_type = ERROR_TYPES.get(status, default_type)
+        self.status = status
+        self.body = {"error": dict(message=message, type=error_type, param=param, code=code)}
+
+    def build_response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, ERROR_HEADERS.get(self.status))
 
 
 def _wrap_string(value: object) -> object:
@@ -82,7 +100,7 @@ class TextPart(pydantic.BaseModel):
     text: str
 
 
-class Message(Schema):
+class RequestMessage(Schema):
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_wrap_content)]
 
@@ -118,7 +136,7 @@ class ChatRequest(GenerationRequest):
     """`truncation="auto"` is an extension, which drops the oldest messages as `chat` does."""
 
     messages: Annotated[
-        list[Message], Field(min_length=1, max_length=MAX_MESSAGE_COUNT, fail_fast=True)
+        list[RequestMessage], Field(min_length=1, max_length=MAX_MESSAGE_COUNT, fail_fast=True)
     ]
     max_completion_tokens: TokenLimit | None = None
     logprobs: StrictBool = False

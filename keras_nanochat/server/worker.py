@@ -14,7 +14,7 @@ import keras
 
 from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, SequenceState, Token
 from keras_nanochat.generation.serving_scheduler import ServingScheduler
-from keras_nanochat.server.errors import APIError
+from keras_nanochat.server.schemas import APIError
 from keras_nanochat.utils.logging import logger
 
 POLL_SECONDS = 0.05

@@ -1,11 +1,11 @@
 """Upstream's chat template, which maps a conversation to token ids."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 # Maps each part type to its delimiter and its loss mask. Tool output is not a training target.
 PART_TYPES = {"text": (None, 1), "python": ("python", 1), "python_output": ("output", 0)}
-SYSTEM_SEPARATOR = "\n\n"  # between the system text and the user's first message
+SYSTEM_SEPARATOR = "\n\n"  # between adjacent system and user messages
 
 
 class Part(NamedTuple):
@@ -52,16 +52,6 @@ class Reply(str):
         return reply
 
 
-def apply_chat_template(
-    conversation: Mapping | Sequence,
-    encode: Callable[[str], list[int]],
-    to_id: Callable[[str], int],
-) -> tuple[list[int], list[int]]:
-    """Returns the token ids and loss mask of `{"messages": [...]}` or a list of messages."""
-    ids, weights = render_turns(_iterate_turns(conversation), encode, to_id)
-    return ids, list(map(int, weights))
-
-
 def render_turns(
     turns: Iterable[Turn], encode: Callable[[str], list[int]], to_id: Callable[[str], int]
 ) -> tuple[list[int], list[float]]:
@@ -84,50 +74,3 @@ def render_turns(
             append_tokens(encode(part.text), is_target * part.weight, delimiter)
         append_tokens([to_id("<|assistant_end|>")], end_weight)
     return ids, weights
-
-
-def _iterate_turns(conversation: Mapping | Sequence) -> Iterator[Turn]:
-    """Yields validated turns. A system message prefixes the first one."""
-    messages = conversation.get("messages") if isinstance(conversation, Mapping) else conversation
-    if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) for m in messages):
-        raise ValueError('A conversation must be a list of {"role": ..., "content": ...} messages.')
-    has_system = bool(messages) and messages[0].get("role") == "system"
-    if len(messages) <= has_system:
-        raise ValueError("A conversation needs at least one message from the user.")
-    system_prefix = ""
-    for index, message in enumerate(messages):
-        role, content = message.get("role"), message.get("content")
-        expected_role = ("user", "assistant")[(index - has_system) % 2]
-        if index >= has_system and role != expected_role:
-            raise ValueError(
-                f"Message {index} has the role {role!r}, expected {expected_role!r}. After an "
-                "optional system message, user and assistant messages must alternate."
-            )
-        if message.get("tool_calls"):
-            raise ValueError(
-                f"Message {index} has `tool_calls`, which only training reads. Write each call as "
-                'a part of its content with the "type" "python".'
-            )
-        if role == "assistant":
-            parts = content.parts if isinstance(content, Reply) else content
-            parts = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
-            if not isinstance(parts, list) or not all(map(_is_valid_part, parts)):
-                raise ValueError(
-                    f"Message {index} must hold a string, or a list of parts that each have a "
-                    f'"text" and a "type" among {list(PART_TYPES)}.'
-                )
-            weight = int(message.get("weight") != 0)
-            yield Turn(role, [Part(part["type"], part["text"], weight) for part in parts], weight)
-        elif not isinstance(content, str):
-            raise ValueError(f"Message {index} has {role=}, so it must hold a string.")
-        elif role == "system":
-            system_prefix = content + SYSTEM_SEPARATOR
-        else:
-            yield build_user_turn(system_prefix + content)
-            system_prefix = ""
-
-
-def _is_valid_part(part: object) -> bool:
-    if not isinstance(part, Mapping):
-        return False
-    return part.get("type") in PART_TYPES and isinstance(part.get("text"), str)

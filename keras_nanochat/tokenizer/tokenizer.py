@@ -19,7 +19,8 @@ from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.backbone import NanochatBackbone
-from keras_nanochat.tokenizer.chat_template import apply_chat_template
+from keras_nanochat.tokenizer.chat_template import render_turns
+from keras_nanochat.tokenizer.messages import build_turns, parse_chat
 from keras_nanochat.utils.integers import check_range
 
 BOS = "<|bos|>"
@@ -278,7 +279,9 @@ class NanochatTokenizer(keras_hub.tokenizers.Tokenizer):
         token_ids, loss_mask = tokenizer.render_conversation(messages)
         ```
         """
-        return apply_chat_template(conversation, self.encode, self.token_to_id)
+        turns = build_turns(parse_chat(conversation))
+        ids, weights = render_turns(turns, self.encode, self.token_to_id)
+        return ids, [int(weight > 0) for weight in weights]
 
     def render_for_completion(self, conversation: Mapping | Sequence) -> list[int]:
         """Returns the prompt ids for the next reply, omitting any final assistant message."""

@@ -158,10 +158,10 @@ def test_message_weight_scales_its_targets(tokenizer, key):
     assert datasets[0].counts["prompt_weights_ignored"] == 1
 
 
-def test_render_conversation_masks_zero_weight_and_rejects_tool_calls(tokenizer):
+def test_render_conversation_masks_zero_weight_and_renders_tool_calls(tokenizer):
     assert not any(tokenizer.render_conversation([PLAIN[0], PLAIN[1] | {"weight": 0}])[1])
-    with pytest.raises(ValueError, match="Message 1 has `tool_calls`"):
-        tokenizer.render_conversation([PLAIN[0], PLAIN[1] | {"tool_calls": [CALL]}])
+    ids, _ = tokenizer.render_conversation([PLAIN[0], PLAIN[1] | {"tool_calls": [CALL]}])
+    assert '<|python_start|>{"name": ' in tokenizer.decode(ids)
 
 
 def test_records_without_target_are_counted_by_reason(tokenizer):

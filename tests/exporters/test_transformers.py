@@ -288,7 +288,7 @@ def test_reply_weights_and_parts_render_as_in_this_package(exported, tokenizer, 
     assert (actual.input_ids, actual.assistant_masks) == expected
 
 
-def test_export_keeps_foreign_and_edited_files(exported, tmp_path):
+def test_export_does_not_replace_unlisted_or_edited_files(exported, tmp_path):
     (tmp_path / "notes.txt").write_text("notes")
     exported[0].export_to_transformers(tmp_path)
     kn.export(REFERENCE_DIRECTORY / "2025-10", tmp_path, "transformers")

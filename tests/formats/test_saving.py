@@ -52,7 +52,7 @@ def assert_failed_write_changes_nothing(write, directory, max_file_size):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_writer_replaces_only_its_own_files_and_survives_a_full_disk(lm, tmp_path, name):
+def test_writer_replaces_only_its_own_files_and_changes_none_on_a_full_disk(lm, tmp_path, name):
     def write_files():
         WRITERS[name](lm, tmp_path)
 
@@ -70,7 +70,7 @@ def test_writer_replaces_only_its_own_files_and_survives_a_full_disk(lm, tmp_pat
     assert read_files(tmp_path) == expected
 
 
-def test_keras_file_larger_than_memory_loads_and_survives_a_full_disk(lm, tmp_path, monkeypatch):
+def test_keras_file_larger_than_memory_loads_and_is_kept_on_a_full_disk(lm, tmp_path, monkeypatch):
     monkeypatch.setattr(keras_compat, "is_memory_sufficient", lambda model: False)
     lm.save(tmp_path / "a.keras")
     assert_failed_write_changes_nothing(lambda: lm.save(tmp_path / "a.keras"), tmp_path, 50_000)
@@ -79,7 +79,7 @@ def test_keras_file_larger_than_memory_loads_and_survives_a_full_disk(lm, tmp_pa
     assert_same_weights(copy.backbone.exit, lm.backbone.exit)
 
 
-def test_upstream_export_survives_a_full_disk(tmp_path):
+def test_upstream_export_changes_no_file_on_a_full_disk(tmp_path):
     pytest.importorskip("torch")
     lm = kn.from_preset(UPSTREAM_CHECKPOINT)
     assert_failed_write_changes_nothing(lambda: kn.export(lm, tmp_path), tmp_path, 50_000)
@@ -98,7 +98,7 @@ def test_preset_keeps_unrelated_files_and_deletes_its_stale_shards(lm, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "metadata.json", "model.weights.json"])
-def test_one_foreign_file_prevents_the_whole_save(lm, tmp_path, name):
+def test_one_file_of_another_program_prevents_the_whole_save(lm, tmp_path, name):
     (tmp_path / name).write_text(json.dumps({"version": "1.0"}))
     with pytest.raises(FileExistsError, match=name):
         lm.save_to_preset(tmp_path)

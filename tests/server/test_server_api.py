@@ -272,7 +272,7 @@ def test_only_calculator_calls_that_can_fit_the_context_are_evaluated(lm, http, 
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 20, "n": 2, "max_tokens": 8192}, 400, "logprobs"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": QUESTION * 2}, 400, "messages"),
+        ({"messages": EXCHANGE}, 400, "messages"),
         ({"messages": LONGEST_CHAT, "truncation": "auto"}, 200, None),
         ({"messages": [*EXCHANGE, *LONGEST_CHAT], "truncation": "auto"}, 400, "messages"),
         ({"messages": [{"role": "tool", "content": "1"}]}, 400, "messages.0.role"),
@@ -340,7 +340,7 @@ def test_full_queue_gives_429_and_disconnects_free_the_slots(
 
 
 @pytest.mark.one_backend
-def test_server_survives_an_exception_in_decoding(server, client, monkeypatch):
+def test_server_answers_after_an_exception_in_decoding(server, client, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(server._worker.scheduler.runner, "decode", lambda *args: 1 / 0)
         with pytest.raises(openai.APIError, match="Decoding failed with ZeroDivisionError"):

@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 
 from keras_nanochat.server.access import AccessPolicy
 from keras_nanochat.server.choices import Choice
-from keras_nanochat.server.errors import APIError
+from keras_nanochat.server.schemas import APIError
 
 pytestmark = pytest.mark.one_backend
 PUBLIC = {"host": "0.0.0.0", "api_key": "secret"}

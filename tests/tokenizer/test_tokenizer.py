@@ -81,8 +81,8 @@ def test_render_for_completion_drops_final_reply(tokenizer):
     ("messages", "message"),
     [
         ([], "at least one message"),
-        ([{"role": "assistant", "content": "x"}], "Message 0 has the role 'assistant'"),
-        ([{"role": "user", "content": 3}], "must hold a string"),
+        ([{"role": "narrator", "content": "x"}], "Message 0 is invalid. Its role is 'narrator'"),
+        ([{"role": "user", "content": None}], "content is missing"),
         ([{"role": "user", "content": ""}, {"role": "assistant", "content": [{}]}], "Message 1"),
     ],
 )

@@ -4,7 +4,11 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from keras_nanochat.data.conversations.messages import (
+from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.readers.records import LocatedRecord, has_roles
+from keras_nanochat.data.tasks import gsm8k
+from keras_nanochat.tokenizer.chat_template import SYSTEM_SEPARATOR, Turn, build_user_turn
+from keras_nanochat.tokenizer.messages import (
     Message,
     build_turns,
     decode_json,
@@ -12,10 +16,6 @@ from keras_nanochat.data.conversations.messages import (
     parse_messages,
     read_fields,
 )
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
-from keras_nanochat.data.readers.records import LocatedRecord, has_roles
-from keras_nanochat.data.tasks import gsm8k
-from keras_nanochat.tokenizer.chat_template import SYSTEM_SEPARATOR, Turn, build_user_turn
 
 # In each group of field names, the first that has a value is read.
 MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chosen_messages")

@@ -11,11 +11,11 @@ import huggingface_hub
 import numpy as np
 
 from keras_nanochat.data.conversations.conversation_files import read_conversations
-from keras_nanochat.data.conversations.messages import format_value, read_fields
 from keras_nanochat.data.conversations.skipped_records import SkippedRecords
 from keras_nanochat.data.discovery.splits import find_named_split, format_names
 from keras_nanochat.data.readers.records import RECORD_FILE_SUFFIXES, LocatedRecord
 from keras_nanochat.data.tasks.gsm8k import normalize_answer, parse_tool_calls
+from keras_nanochat.tokenizer.messages import format_value, read_fields
 from keras_nanochat.utils.downloads import retry_download
 
 SHUFFLE_SEED = 42  # Upstream's seed, so that the first N problems match upstream's.

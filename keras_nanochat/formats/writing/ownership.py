@@ -1,81 +1,98 @@
-"""Recognition of the files that this package wrote, in any release, by their contents."""
+"""Recognition of the files that this package wrote, which are the only ones that it replaces.
 
+In every release, a file in one of Keras's formats has a marker in its contents. An export is in
+another library's format, so a manifest lists its files. The manifest's hashes also protect a file
+that was edited afterwards, such as a model card.
+"""
+
+import contextlib
+import hashlib
+import json
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import h5py
 
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE, read_json, read_shard_paths
+from keras_nanochat.formats.writing import staging
 
-# One is in the config of the backbone, the tokenizer, their subclasses and whatever contains them.
+# Config keys of the backbone and of the tokenizer, which subclasses and containers also store.
 CONFIG_MARKERS = (b'"value_gate_channels"', b'"special_token_names"')
 WEIGHTS_MARKER = "/nanochat_"  # HDF5 keys derive from the class names of layers.
 LORA_ATTRIBUTES = {"format_version", "rank", "layers"}
+# Each config of a preset, and the files that are written with it.
+PRESET_FILES = {
+    "config.json": ["metadata.json"],
+    "task.json": ["task.weights.h5"],
+    "preprocessor.json": [],
+    "tokenizer.json": [f"assets/tokenizer/{VOCABULARY_FILE}"],
+}
+EXPORT_MANIFEST_FILE, MANIFEST_VERSION = "keras_nanochat_export.json", 1
 
 
-def _is_own_config(content: bytes) -> bool:
-    return b'"registered_name"' in content and any(key in content for key in CONFIG_MARKERS)
-
-
-def _is_own_config_file(path: Path) -> bool:
-    return path.is_file() and _is_own_config(path.read_bytes())
-
-
-def _find_shard_files(index_path: Path) -> set[Path]:
-    """Returns an index of sharded weights and the shards that it lists, if they are nanochat's."""
-    try:
-        is_own = any(WEIGHTS_MARKER in key for key in read_json(index_path, "weight_map"))
-        return {index_path, *read_shard_paths(index_path)} if is_own else set()
-    except ValueError:
-        return set()
-
-
-def find_weight_files(path: Path) -> set[Path]:
-    """Returns the files of the nanochat weights at `path`, a `.weights.h5` or `.weights.json`."""
-    if path.suffix == ".json":
-        return _find_shard_files(path)
-    try:
+def _has_marker(path: Path) -> bool:
+    if path.suffix == ".h5":
         with h5py.File(path) as file:
-            return {path} if file.visit(lambda key: WEIGHTS_MARKER in key or None) else set()
-    except (OSError, RuntimeError):
-        return set()
+            is_lora_file = file.attrs.keys() >= LORA_ATTRIBUTES
+            return is_lora_file or bool(file.visit(lambda key: WEIGHTS_MARKER in key or None))
+    if path.name.endswith("weights.json"):
+        return any(WEIGHTS_MARKER in key for key in read_json(path, "weight_map"))
+    config = (zipfile.Path(path, "config.json") if path.suffix == ".keras" else path).read_bytes()
+    return b'"registered_name"' in config and any(key in config for key in CONFIG_MARKERS)
 
 
-def find_backbone_files(directory: Path) -> set[Path]:
-    """Returns the files of a saved backbone, or of an unzipped `.keras` file, in `directory`."""
-    if not _is_own_config_file(directory / "config.json"):
+def find_own_files(path: Path) -> set[Path]:
+    """Returns `path` and the files that belong to it, or no file if it has no marker."""
+    try:
+        if not _has_marker(path):
+            return set()
+        if path.name.endswith("weights.json"):
+            return {path, *read_shard_paths(path)}
+    except (OSError, RuntimeError, ValueError, zipfile.BadZipFile):  # It is absent or corrupt.
         return set()
-    weight_files = _find_shard_files(directory / "model.weights.json")
-    weight_files = weight_files or {directory / "model.weights.h5"}
-    return {directory / "config.json", directory / "metadata.json", *weight_files}
+    paths = {path, *(path.parent / name for name in PRESET_FILES.get(path.name, ()))}
+    if path.name == "config.json":
+        shard_paths = find_own_files(path.with_name("model.weights.json"))
+        paths |= shard_paths or {path.with_name("model.weights.h5")}
+    return paths
 
 
 def find_preset_files(directory: Path) -> set[Path]:
     """Returns the files that any `save_to_preset` of this package wrote to `directory`."""
-    paths = find_backbone_files(directory)
-    for name, dependent_names in {
-        "task.json": ["task.weights.h5"],
-        "preprocessor.json": [],
-        "tokenizer.json": [f"assets/tokenizer/{VOCABULARY_FILE}"],
-    }.items():
-        if _is_own_config_file(directory / name):
-            paths |= {directory / other for other in (name, *dependent_names)}
-    return paths
+    return {path for name in PRESET_FILES for path in find_own_files(directory / name)}
 
 
-def is_own_keras_file(path: Path) -> bool:
-    """Returns whether `path` is a `.keras` archive of a nanochat model."""
+def compute_file_hash(path: Path) -> str:
+    """Returns the SHA-256 of a file, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_export_manifest(path: Path) -> dict[str, str]:
+    """Returns each file's hash by relative path. A missing or corrupt manifest lists no file."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return _is_own_config(archive.read("config.json"))
-    except (OSError, KeyError, zipfile.BadZipFile):
-        return False
+        manifest = json.loads(path.read_bytes())
+        return dict(manifest["sha256"]) if manifest["format_version"] == MANIFEST_VERSION else {}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
 
 
-def is_own_lora_file(path: Path) -> bool:
-    """Returns whether `save_lora_weights` wrote `path`."""
-    try:
-        with h5py.File(path) as file:
-            return file.attrs.keys() >= LORA_ATTRIBUTES
-    except OSError:
-        return False
+def find_exported_files(directory: Path) -> set[Path]:
+    """Returns the export manifest in `directory`, and the unedited files that it lists."""
+    hashes = read_export_manifest(manifest_path := directory / EXPORT_MANIFEST_FILE)
+    names = (path.as_posix() for path in staging.list_files(directory)) if hashes else ()
+    paths = {directory / name: hashes[name] for name in names if name in hashes}
+    return {manifest_path, *(p for p, digest in paths.items() if compute_file_hash(p) == digest)}
+
+
+@contextlib.contextmanager
+def stage_export(directory: Path) -> Iterator[Path]:
+    """Yields an empty directory, whose files then replace any earlier export in `directory`."""
+    own_paths = find_exported_files(directory)
+    with staging.stage_files(directory, own_paths, own_paths) as staging_directory:
+        yield staging_directory
+        paths = staging.list_files(staging_directory)
+        new_hashes = {p.as_posix(): compute_file_hash(staging_directory / p) for p in paths}
+        manifest = {"format_version": MANIFEST_VERSION, "sha256": new_hashes}
+        (staging_directory / EXPORT_MANIFEST_FILE).write_text(json.dumps(manifest, indent=2))

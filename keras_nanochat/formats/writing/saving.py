@@ -30,16 +30,20 @@ def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
             # Weights with different sharding would be loaded instead of the new ones.
             weight_paths = [directory / f"model.weights.{suffix}" for suffix in ("h5", "json")]
             staging.check_replaceable(weight_paths, own_paths)
-            superseded_paths |= ownership.find_backbone_files(directory)
+            superseded_paths |= ownership.find_own_files(directory / "config.json")
+
+
+def _stage_file(path: Path, overwrite: bool | None) -> contextlib.AbstractContextManager[Path]:
+    """Unless `overwrite` is None, the file at `path` is replaced whoever wrote it."""
+    own_paths = ownership.find_own_files(path) | (set() if overwrite is None else {path})
+    return staging.stage_files(path.parent, own_paths, own_paths)
 
 
 @contextlib.contextmanager
 def create_lora_file(path: Path) -> Iterator[h5py.File]:
     """Yields an HDF5 file to write, which then replaces any adapters at `path`."""
-    own_paths = [path] if ownership.is_own_lora_file(path) else []
-    with staging.stage_files(path.parent, own_paths) as directory:  # noqa: SIM117
-        with HDF5Writer(directory / path.name) as file:
-            yield file
+    with _stage_file(path, None) as directory, HDF5Writer(directory / path.name) as file:
+        yield file
 
 
 def _is_declined(path: Path, overwrite: bool | None) -> bool:
@@ -72,8 +76,7 @@ def save_weights(
     path = path if max_shard_size is None else path.with_suffix(".json")
     if _is_declined(path, overwrite):
         return None
-    own_paths = ownership.find_weight_files(path) | (set() if overwrite is None else {path})
-    with staging.stage_files(path.parent, own_paths, own_paths) as directory:
+    with _stage_file(path, overwrite) as directory:
         keras_compat.write_state(model, directory / path.name, HDF5Writer, max_shard_size)
     return None
 
@@ -128,13 +131,12 @@ def save_model(
     if _is_declined(path, overwrite):
         return None
     if zipped:
-        own_paths = {path} if overwrite is not None or ownership.is_own_keras_file(path) else set()
-        with staging.stage_files(path.parent, own_paths) as directory:
+        with _stage_file(path, overwrite) as directory:
             _write_zipped(model, directory / path.name)
         return None
     # A preset has the same file names, and is not replaced by this other format.
     is_preset = (path / "task.json").exists() or (path / "tokenizer.json").exists()
-    if own_paths := set() if is_preset else ownership.find_backbone_files(path):
+    if own_paths := set() if is_preset else ownership.find_own_files(path / "config.json"):
         own_paths |= set(path.glob(f"assets/**/{VOCABULARY_FILE}"))
     with staging.stage_files(path, own_paths) as directory:
         _write_unzipped(model, directory)

@@ -1,4 +1,7 @@
-"""Converts the messages of OpenAI's, ShareGPT's and LLaMA-Factory's formats to chat turns."""
+"""Converts the messages of OpenAI's, ShareGPT's and LLaMA-Factory's formats to chat turns.
+
+Training, `chat` and the server all use these rules. `exporters/chat_template.jinja` repeats them.
+"""
 
 import itertools
 import json
@@ -97,6 +100,17 @@ def parse_messages(messages: Sequence) -> list[Message]:
         except ValueError as error:
             raise ValueError(f"Message {index} is invalid. {error}") from None
     return parsed_messages
+
+
+def parse_chat(conversation: Mapping | Sequence) -> list[Message]:
+    """Validates `{"messages": [...]}` or a list of messages. Omits null system messages."""
+    items = conversation.get("messages") if isinstance(conversation, Mapping) else conversation
+    if isinstance(items, str) or not isinstance(items, Sequence):
+        raise ValueError('A conversation must be a list of {"role": ..., "content": ...} messages.')
+    messages = [m for m in parse_messages(items) if m.parts or m.role != "system"]
+    if all(message.role == "system" for message in messages):
+        raise ValueError("A conversation needs at least one message besides system messages.")
+    return messages
 
 
 def _parse_message(message: object) -> Message:

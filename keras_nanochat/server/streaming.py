@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from keras_nanochat.server.choices import Choice, Delta
-from keras_nanochat.server.errors import APIError
+from keras_nanochat.server.choices import Choice
 from keras_nanochat.server.payloads import Payload, PayloadBuilder
+from keras_nanochat.server.schemas import APIError
 from keras_nanochat.server.worker import DecodeWorker, EventQueue
 
 # X-Accel-Buffering keeps a reverse proxy from holding back the events.
@@ -50,8 +50,8 @@ class GenerationResponse(Response):
             for sequence in self.job.sequences:
                 self.worker.release_sequence(sequence)
 
-    async def _iterate_deltas(self) -> AsyncIterator[list[Delta]]:
-        """Yields the deltas of each batch of tokens, and raises APIError if a sequence fails."""
+    async def _iterate_updates(self) -> AsyncIterator[list[Choice]]:
+        """Yields the choices that each batch of tokens extends. Raises APIError on a failure."""
         first_index = self.job.sequences[0].index
         while not all(choice.finish_reason for choice in self.choices):
             if isinstance(event := await self.events.get(), APIError):
@@ -63,32 +63,24 @@ class GenerationResponse(Response):
             for choice in choices:
                 if choice.finish_reason:
                     self.worker.release_sequence(self.job.sequences[choice.index])
-            yield [choice.pop_delta() for choice in choices]
+            yield choices
 
     def _count_tokens(self) -> int:
         return sum(choice.token_count for choice in self.choices)
 
     async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        histories: list[list[Delta]] = [[] for _ in self.choices]
         try:
-            async for deltas in self._iterate_deltas():
-                for delta in deltas:
-                    histories[delta.choice_index].append(delta)
+            async for _ in self._iterate_updates():
+                pass
         except APIError as error:
             return await error.build_response()(scope, receive, send)
-        deltas = [
-            history[-1]._replace(
-                text="".join(delta.text for delta in history),
-                tokens=[token for delta in history for token in delta.tokens],
-            )
-            for history in histories
-        ]
+        deltas = [choice.pop_delta() for choice in self.choices]
         payload = self.builder.build_payload(deltas, self._count_tokens())
         await JSONResponse(payload, headers=self.job_headers)(scope, receive, send)
 
     async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_events(payloads: list[Payload], is_last: bool = False) -> None:
-            lines = [*map(json.dumps, payloads), *["[DONE]"] * is_last]
+            lines = [*map(json.dumps, payloads), "[DONE]"] if is_last else map(json.dumps, payloads)
             body = "".join(f"data: {line}\n\n" for line in lines).encode()
             await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
@@ -96,10 +88,11 @@ class GenerationResponse(Response):
         self.init_headers(STREAM_HEADERS | self.job_headers)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
-            async for deltas in self._iterate_deltas():
+            async for choices in self._iterate_updates():
+                deltas = [choice.pop_delta() for choice in choices]
                 if deltas := [x for x in deltas if x.text or x.tokens or x.finish_reason]:
                     await send_events([self.builder.build_payload([delta]) for delta in deltas])
         except APIError as error:
             return await send_events([dict(error.body)], is_last=True)
         usage = self.builder.build_payload([], self._count_tokens())
-        await send_events([usage] * self.job.request.stream_options.include_usage, is_last=True)
+        await send_events([usage] if self.job.request.stream_options.include_usage else [], True)
