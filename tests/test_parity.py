@@ -1,5 +1,7 @@
 """Parity with upstream's recorded results."""
 
+import shutil
+
 import keras
 import numpy as np
 import pytest
@@ -20,13 +22,32 @@ from keras_nanochat.data.input_checks import read_batch
 from keras_nanochat.formats.upstream_weights import build_weight_mappings
 
 
-@pytest.mark.parametrize("version", ["2025-10", "2026-01", "2026-07"])
+@pytest.mark.parametrize("version", ["2025-10", "2026-01", "2026-07", "pr-830"])
 def test_logits(version):
     expected = np.load(REFERENCE_DIRECTORY / version / "forward.npz")
-    lm = kn.from_preset(REFERENCE_DIRECTORY / version)
+    lm = kn.from_preset(REFERENCE_DIRECTORY / version, preprocessor=None)
     logits = to_numpy(lm(build_inputs(expected["token_ids"])))
     assert logits.dtype == "float32"
     np.testing.assert_allclose(logits, expected["logits"], rtol=0, atol=1e-4)
+
+
+def test_development_branch_loads_with_its_own_window():
+    expected = np.load(REFERENCE_DIRECTORY / "2026-09" / "forward.npz")
+    lm = kn.from_preset(REFERENCE_DIRECTORY / "2026-09")
+    assert lm.backbone.architecture.windows == [256, 512] and not lm.is_chat_model
+    logits = to_numpy(lm(build_inputs(expected["token_ids"])))
+    np.testing.assert_allclose(logits[:, -8:], expected["last_logits"], rtol=0, atol=1e-4)
+
+
+@pytest.mark.one_backend
+def test_development_branch_cache_gives_its_chat_model_and_dataset_tokenizer(tmp_path):
+    source, experiment = REFERENCE_DIRECTORY / "2026-09", tmp_path / "experiments" / "first"
+    for stage in ("base", "chat"):
+        shutil.copytree(source / "d2" / "base", experiment / "d2" / stage)
+    shutil.copytree(source / "tokenizer", tmp_path / "datasets" / "stories" / "tokenizer")
+    (experiment / "meta.json").write_text('{"dataset": "stories"}')
+    assert kn.from_preset(tmp_path).is_chat_model
+    assert not kn.from_preset(experiment / "d2" / "base").is_chat_model
 
 
 @pytest.mark.parametrize(
@@ -51,10 +72,15 @@ def test_gradients(micro_batch_size, recompute, chunk_logits):
         assert error**0.5 <= 1e-4 * np.linalg.norm(expected[f"grad/{key}"]), key
 
 
-@pytest.mark.parametrize("jit_compile", ["auto", True] if BACKEND == "torch" else ["auto"])
+TEN_STEP_CASES = [("2026-07", "auto"), ("pr-830", "auto")]
+if BACKEND == "torch":
+    TEN_STEP_CASES.append(("2026-07", True))
+
+
+@pytest.mark.parametrize(("version", "jit_compile"), TEN_STEP_CASES)
 @pytest.mark.xla_optimized
-def test_ten_steps(jit_compile):
-    expected = np.load(UPSTREAM_CHECKPOINT / "updates.npz")
+def test_ten_steps_match_upstream(version, jit_compile):
+    expected = np.load(REFERENCE_DIRECTORY / version / "updates.npz")
     names = ("lr_multiplier", "muon_momentum", "muon_weight_decay")
     table = np.stack([expected[name] for name in names], axis=1).astype("float32")
 
@@ -62,7 +88,7 @@ def test_ten_steps(jit_compile):
         def hyperparameters(self, schedule, step):
             return keras.ops.unstack(keras.ops.take(table, step, axis=0))
 
-    lm = kn.from_preset(UPSTREAM_CHECKPOINT, dtype="float32")
+    lm = kn.from_preset(REFERENCE_DIRECTORY / version, dtype="float32", preprocessor=None)
     initial_weights = [to_numpy(weight) for weight in lm.weights]
     schedule = kn.Recipe().build_pretraining_schedule(lm.backbone.architecture, 2**19, 10)
     lm.compile(
@@ -85,7 +111,7 @@ def test_ten_steps(jit_compile):
 def test_ten_steps_through_inductor():
     script = """
 import test_parity
-test_parity.test_ten_steps(True)
+test_parity.test_ten_steps_match_upstream("2026-07", True)
 lm = test_parity.kn.from_preset(test_parity.UPSTREAM_CHECKPOINT)
 eager = lm.evaluate(["some text"]), lm.predict(["some text"])
 lm.compile(jit_compile=True)

@@ -16,6 +16,7 @@ FLAGS = format_flags(
     total_batch_size=4096,
     num_iterations=500,
 )
+FLAGS.append("--no-scale-smear-lr")  # as upstream
 
 
 def measure_bits_per_byte(run_directory):

@@ -13,6 +13,7 @@ WINDOW_TILE = 128  # upstream rounds short windows up to FlashAttention's tile s
 MAX_LOGIT_SOFT_CAP = 64  # the loss computes exp(logit) unshifted, which must stay finite
 NORM_EPSILON = 2.0**-23  # float32's epsilon, which torch uses. Keras's default is 1e-7.
 SPECIAL_TOKEN_COUNT = 9  # A vocabulary ends with these, and the first of them is `<|bos|>`.
+NORM_NAMES = ("attention_norm", "feedforward_norm", "final_norm")
 
 MLPActivation = Literal["relu_squared", "gelu", "swiglu"]
 
@@ -51,6 +52,8 @@ class Architecture:
         value_embedding_interval: Every layer at this interval has a value embedding, counting
             back from the last.
         norm_epsilon: The constant that each RMSNorm adds to the mean square.
+        learnable_rmsnorm: Like `use_norm_scales`, but not before attention, and with weight decay,
+            as in pull request 830 of karpathy/nanochat.
 
     Example:
     ```python
@@ -84,6 +87,7 @@ class Architecture:
     document_start_token_id: int | None = None
     value_embedding_interval: int = 2
     norm_epsilon: float = NORM_EPSILON
+    learnable_rmsnorm: bool = False
 
     # What a subclass of the backbone adds to the formulas below. These are not fields.
     _added_kernel_parameters = 0
@@ -102,7 +106,7 @@ class Architecture:
         for field in dataclasses.fields(self):
             name, value = field.name, getattr(self, field.name)
             if field.type is int:
-                check_range(name, value, int(name != "value_gate_channels"), integer=True)
+                check_range(name, value, 0 if name == "value_gate_channels" else 1, integer=True)
             elif field.type is float:
                 check_range(name, value, 0)
             elif field.type is bool and value not in (True, False):
@@ -116,7 +120,7 @@ class Architecture:
             raise ValueError(f"{num_key_value_heads=} must divide {num_query_heads=}.")
         if not (window_pattern := self.window_pattern) or set(window_pattern) - set("SL"):
             raise ValueError(f"{window_pattern=} must consist of S (short) and L (long).")
-        channels = max(self.value_gate_channels, SMEAR_GATE_CHANNELS * self.use_smear)
+        channels = max(self.value_gate_channels, SMEAR_GATE_CHANNELS if self.use_smear else 0)
         if hidden_dim < channels:
             raise ValueError(f"{hidden_dim=} must be at least {channels}, the gates' input size.")
         if not 0 < (logit_soft_cap := self.logit_soft_cap) <= MAX_LOGIT_SOFT_CAP:
@@ -128,6 +132,8 @@ class Architecture:
             raise ValueError(f"{mlp_activation=} must be one of {get_args(MLPActivation)}.")
         if self.intermediate_dim < 1:
             raise ValueError(f"mlp_ratio={self.mlp_ratio} times {hidden_dim=} must be at least 1.")
+        if self.use_norm_scales and self.learnable_rmsnorm:
+            raise ValueError("Set only one of use_norm_scales and learnable_rmsnorm.")
         if self.use_document_mask:
             token_id, max_id = self.bos_token_id, self.vocabulary_size - 1
             check_range("document_start_token_id", token_id, 0, max_id, integer=True)
@@ -230,6 +236,15 @@ class Architecture:
         return range((self.num_layers - 1) % interval, stop, interval)
 
     @property
+    def norm_scale_names(self) -> dict[str, str]:
+        """The name of the weight of each norm that has a scale. It selects the parameter group."""
+        if self.use_norm_scales:
+            return {name: f"{name}_scale" for name in NORM_NAMES}
+        if self.learnable_rmsnorm:
+            return {name: f"{name}_gamma" for name in ("feedforward_norm", "final_norm")}
+        return {}
+
+    @property
     def embedding_parameters(self) -> int:
         """The parameter count of the embedding tables. A tied table counts as the head."""
         token_dim = 0 if self.tie_embeddings else self.hidden_dim
@@ -256,16 +271,21 @@ class Architecture:
     @property
     def parameters(self) -> int:
         """The total parameter count."""
-        scalars = 2 * self.num_layers * self.use_residual_scalars + self.use_backout
-        smear = (SMEAR_GATE_CHANNELS + 1) * self.use_smear
-        norm_scales = (2 * self.num_layers + 1) * self.hidden_dim * self.use_norm_scales
-        others = scalars + smear + norm_scales + self._added_other_parameters
-        return self.embedding_parameters + self.scaling_parameters + others
+        count = self.embedding_parameters + self.scaling_parameters + self._added_other_parameters
+        if self.use_residual_scalars:
+            count += 2 * self.num_layers
+        if self.use_smear:
+            count += SMEAR_GATE_CHANNELS + 1
+        if self.use_backout:
+            count += 1
+        for name in self.norm_scale_names:
+            count += self.hidden_dim * (1 if name == "final_norm" else self.num_layers)
+        return count
 
     @property
     def flops_per_token(self) -> int:
         """Forward and backward FLOPs, counted as in PaLM (arXiv:2204.02311) and upstream."""
-        matmul_parameters = self.scaling_parameters + SMEAR_GATE_CHANNELS * self.use_smear
+        matmul_parameters = self.scaling_parameters + (SMEAR_GATE_CHANNELS if self.use_smear else 0)
         attended_tokens = sum(min(window, self.max_sequence_length) for window in self.windows)
         return 6 * matmul_parameters + 12 * self.hidden_dim * attended_tokens
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.utils.integers import check_range
@@ -14,16 +14,30 @@ REFERENCE_BATCH_TOKENS = 2**19
 BATCH_EXPONENT = 0.383  # the optimal batch size grows as tokens ** 0.383 (arXiv:2505.13738)
 FINETUNING_LR_FRAC = 0.8
 
-# Each named recipe's changes to the defaults. The numbers are those of pull requests.
-NAMED_RECIPES: dict[str, dict[str, float]] = {
-    "upstream": {},
-    "fast": {
-        "small_batch_exponent": 0.25,  # from the sweeps in docs/experiments.md
-        "batch_scale": 0.5,  # karpathy/nanochat 516 and 850
-        "lookahead": 0.3,  # KellerJordan/modded-nanogpt 308 and 309
-        "adamw_warmdown_scale": 0.5,  # KellerJordan/modded-nanogpt 292
-    },
+# The changes of `fast` to the defaults, below REFERENCE_DEPTH. See docs/recipes.md.
+SMALL_FAST_RECIPE = {
+    "small_batch_exponent": 0.25,
+    "batch_scale": 0.5,  # karpathy/nanochat's pull requests 516 and 850
+    "lookahead": 0.3,  # KellerJordan/modded-nanogpt's 308 and 309
+    "adamw_warmdown_scale": 0.5,  # KellerJordan/modded-nanogpt's 292
 }
+# From REFERENCE_DEPTH, `fast` is karpathy/nanochat's pull request 830, which was measured at d22.
+LARGE_FAST_RECIPE = {
+    "learnable_rmsnorm": True,
+    "vocab_size": 49152,
+    "target_param_data_ratio": 9.4,
+    "batch_scale": 0.5,
+}
+RecipeName = Literal["upstream", "fast"]
+
+
+def get_named_defaults(recipe: str, depth: int) -> dict[str, Any]:
+    """Returns the `pretrain` flags whose defaults `recipe` changes for a model of `depth`."""
+    if recipe not in get_args(RecipeName):
+        raise ValueError(f"{recipe=} must be one of {get_args(RecipeName)}.")
+    if recipe == "upstream":
+        return {}
+    return dict(SMALL_FAST_RECIPE if depth < REFERENCE_DEPTH else LARGE_FAST_RECIPE)
 
 
 class _Default(float):
@@ -116,6 +130,8 @@ class Recipe:
         lookahead: Fraction of the average recent update by which weights are moved ahead.
         warmdown_power: Exponent of the learning rate decay (1: linear).
         adamw_warmdown_scale: Length of AdamW's warmdown, as a fraction of Muon's.
+        scale_smear_lr: Below 524,288 tokens per step, scale the smear's and backout's learning
+            rate with the batch size too. Upstream does not, which makes short runs unstable.
 
     Example:
     ```python
@@ -124,7 +140,7 @@ class Recipe:
     ```
     """
 
-    recipe: Literal["upstream", "fast"] = "upstream"
+    recipe: RecipeName = "upstream"
     num_iterations: int = -1
     target_flops: float = -1.0
     target_param_data_ratio: float = _Default(12.0)
@@ -143,14 +159,14 @@ class Recipe:
     lookahead: float = _Default(0.0)
     warmdown_power: float = _Default(1.0)
     adamw_warmdown_scale: float = _Default(1.0)
+    scale_smear_lr: bool = True
 
     def __post_init__(self) -> None:
-        if self.recipe not in NAMED_RECIPES:
-            raise ValueError(f"recipe={self.recipe!r} must be one of {list(NAMED_RECIPES)}.")
-        names = [field.name for field in dataclasses.fields(Recipe) if field.name != "recipe"]
+        defaults = get_named_defaults(self.recipe, getattr(self, "depth", None) or 1)
+        names = [field.name for field in dataclasses.fields(Recipe) if field.type in (int, float)]
         for name in names:
             if isinstance(value := getattr(self, name), _Default):
-                vars(self)[name] = float(NAMED_RECIPES[self.recipe].get(name, value))
+                vars(self)[name] = float(defaults.get(name, value))
         optional = ("num_iterations", "target_flops", "target_param_data_ratio", "total_batch_size")
         for name in names:
             value = getattr(self, name)
@@ -209,6 +225,7 @@ class Recipe:
             steps=steps,
             matrix_lr=base_schedule.matrix_lr * small_batch_factor,
             unembedding_lr=base_schedule.unembedding_lr * small_batch_factor,
+            smear_lr=base_schedule.smear_lr * (min(1.0, scale) if self.scale_smear_lr else 1.0),
             # Holds batch / (rate * decay * tokens) at d12's value (arXiv:2405.13698).
             weight_decay=self.weight_decay * scale / self._compute_relative_size(architecture),
             warmup_steps=self.warmup_steps,

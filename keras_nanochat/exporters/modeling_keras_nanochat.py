@@ -49,12 +49,11 @@ def apply_rms_norm(inputs: Tensor, epsilon: float) -> Tensor:
 
 
 class Norm(nn.Module):
-    def __init__(self, config: KerasNanochatConfig) -> None:
+    def __init__(self, config: KerasNanochatConfig, precedes_attention: bool = False) -> None:
         super().__init__()
         self.epsilon = config.rms_norm_eps
-        self.weight = (
-            nn.Parameter(torch.ones(config.hidden_size)) if config.use_norm_scales else None
-        )
+        has_scale = config.use_norm_scales or (config.learnable_rmsnorm and not precedes_attention)
+        self.weight = nn.Parameter(torch.ones(config.hidden_size)) if has_scale else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         outputs = apply_rms_norm(inputs, self.epsilon)
@@ -131,7 +130,8 @@ class DecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: KerasNanochatConfig, index: int) -> None:
         super().__init__()
         self.self_attn, self.mlp = Attention(config, index), MLP(config)
-        self.input_layernorm, self.post_attention_layernorm = Norm(config), Norm(config)
+        self.input_layernorm = Norm(config, precedes_attention=True)
+        self.post_attention_layernorm = Norm(config)
         self.use_residual_scalars = config.use_residual_scalars
         if self.use_residual_scalars:
             self.residual_lambda = nn.Parameter(torch.ones(1))

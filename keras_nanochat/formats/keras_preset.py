@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.config.recipe import Recipe
 
-FORMAT_VERSION = 2  # of presets and .keras files
+FORMAT_VERSION = 3  # of presets and .keras files
 VOCABULARY_FILE = "vocabulary.tiktoken"
 # The directory is inside the package in a wheel, and next to it in a checkout.
 BUILT_IN_DIRECTORY = next(

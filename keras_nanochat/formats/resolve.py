@@ -108,7 +108,9 @@ def _select_directory(name: str, root: Path, directories: list[Path]) -> Path:
         return directories[0]
     subpaths = {path: path.relative_to(root).as_posix() for path in directories}
     handles = {path: f"{name.rstrip('/')}/{subpath}" for path, subpath in subpaths.items()}
-    selected = [path for path, subpath in subpaths.items() if "sft" in subpath.lower()]
+    selected = [
+        p for p, subpath in subpaths.items() if "sft" in subpath.lower() or p.name == "chat"
+    ]
     if len(selected) != 1:
         raise ValueError(f"{name} has several runs. Pass one of {', '.join(handles.values())}.")
     handle = handles.pop(selected[0])

@@ -36,6 +36,7 @@ NATIVE_FIELDS: dict[str, Any] = {
     "use_smear": False,
     "use_backout": False,
     "use_norm_scales": False,
+    "learnable_rmsnorm": False,
     "use_document_mask": False,
 }
 NATIVE_DEFAULTS: dict[str, Any] = {
@@ -56,6 +57,7 @@ LAYER_MATRICES = {
     "feedforward_input": "mlp.fc1",
     "feedforward_output": "mlp.fc2",
 }
+LAYER_NORMS = {"attention_norm": "input_layernorm", "feedforward_norm": "post_attention_layernorm"}
 # The weights whose first axis is the vocabulary, which transformers stores without padding.
 VOCABULARY_KEY_SUFFIXES = ("embed_tokens.weight", "value_embedding.weight", "lm_head.weight")
 
@@ -118,8 +120,9 @@ def build_weight_mappings(architecture: Architecture) -> WeightMappings:
         scalars["entry/smear_lambda"] = "model.smear_lambda"
     if architecture.use_backout:
         scalars["exit/backout_lambda"] = "model.backout_lambda"
-    if architecture.use_norm_scales:
-        arrays["exit/final_norm_scale"] = "model.norm"
+    scales = architecture.norm_scale_names
+    if scales:
+        arrays[f"exit/{scales['final_norm']}"] = "model.norm"
     for index in range(architecture.num_layers):
         path, key = f"transformer_layer_{index}", f"model.layers.{index}"
         matrices |= {f"{path}/{name}": f"{key}.{x}" for name, x in LAYER_MATRICES.items()}
@@ -130,9 +133,9 @@ def build_weight_mappings(architecture: Architecture) -> WeightMappings:
             arrays[f"value_embedding_{index}/embeddings"] = f"{key}.self_attn.value_embedding"
         if architecture.use_residual_scalars:
             scalars |= {f"{path}/{x}": f"{key}.{x}" for x in ("residual_lambda", "x0_lambda")}
-        if architecture.use_norm_scales:
-            arrays[f"{path}/attention_norm_scale"] = f"{key}.input_layernorm"
-            arrays[f"{path}/feedforward_norm_scale"] = f"{key}.post_attention_layernorm"
+        arrays |= {
+            f"{path}/{scales[n]}": f"{key}.{x}" for n, x in LAYER_NORMS.items() if n in scales
+        }
     return (
         {path: WeightMapping(f"{key}.weight") for path, key in arrays.items()}
         | {

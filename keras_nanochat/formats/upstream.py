@@ -12,7 +12,9 @@ import numpy as np
 
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.formats import keras_preset, upstream_tokenizer, upstream_weights
+from keras_nanochat.formats import upstream_tokenizer, upstream_weights
+from keras_nanochat.formats.keras_preset import StoredTokenizer
+from keras_nanochat.utils.integers import round_up
 
 STEP_FILE_PATTERN = re.compile(r"(?:meta|model)_(\d+)\.(?:json|pt)")
 # The pretraining flags that upstream's fine-tuning inherits.
@@ -30,7 +32,8 @@ def import_torch() -> ModuleType:
 
 def find_checkpoint_directories(root: Path) -> list[Path]:
     """Returns `[root]` if it contains checkpoints, and otherwise the subdirectories that do."""
-    for pattern in ("*", "*/*", "*_checkpoints/*/*"):
+    # The branch experiment_refactor writes to experiments/NAME/dN/base and .../chat.
+    for pattern in ("*", "*/*", "*_checkpoints/*/*", "d[0-9]*/*/*", "experiments/*/*/*/*"):
         if paths := [p for p in root.glob(pattern) if STEP_FILE_PATTERN.fullmatch(p.name)]:
             return sorted({path.parent for path in paths})
     return []
@@ -107,22 +110,36 @@ class UpstreamCheckpoint:
             )
         return mapping.extract_weight(array)
 
-    def read_tokenizer(self) -> keras_preset.StoredTokenizer:
+    def read_tokenizer(self) -> StoredTokenizer:
         cache = self.directory.resolve().parent.parent
         parent = self.directory.resolve().parent
-        directories = self.directory, self.directory / "tokenizer", cache / "tokenizer"
+        directories = [self.directory, self.directory / "tokenizer", cache / "tokenizer"]
+        if (experiment_path := cache / "meta.json").is_file():  # of the branch experiment_refactor
+            dataset = json.loads(experiment_path.read_bytes()).get("dataset", "climbmix")
+            directories.append(cache.parent.parent / "datasets" / dataset / "tokenizer")
         for directory in (*directories, parent / "tokenizer", parent):
             if (directory / "tokenizer.pkl").is_file():
-                return upstream_tokenizer.read_tokenizer(directory / "tokenizer.pkl")
+                tokenizer = upstream_tokenizer.read_tokenizer(directory / "tokenizer.pkl")
+                return self._name_padding_ids(tokenizer)
         raise FileNotFoundError(
             f"There is no tokenizer.pkl in {self.directory} or {cache / 'tokenizer'}. "
             "Copy it there, or pass `preprocessor=None` to use token ids."
         )
 
+    def _name_padding_ids(self, tokenizer: StoredTokenizer) -> StoredTokenizer:
+        """Adds unused special tokens if the model's `vocab_size` includes its tables' padding."""
+        names = tokenizer.config["special_token_names"]
+        token_count = len(tokenizer.config["vocabulary"]) + len(names)
+        model_size = self.metadata["model_config"]["vocab_size"]
+        if model_size == round_up(token_count, Architecture.vocabulary_multiple):
+            names = [*names, *(f"<|unused_{i}|>" for i in range(token_count, model_size))]
+        return tokenizer._replace(config=tokenizer.config | {"special_token_names": names})
+
     def is_chat_model(self) -> bool:
-        """Only upstream's pretraining writes to `base_checkpoints` and has a `depth` flag."""
-        flags = self.metadata.get("user_config") or {}
-        return self.directory.resolve().parent.name != "base_checkpoints" and "depth" not in flags
+        """Only upstream's pretraining writes to these directories and has a `depth` flag."""
+        flags, directory = self.metadata.get("user_config") or {}, self.directory.resolve()
+        is_base_directory = directory.parent.name == "base_checkpoints" or directory.name == "base"
+        return not is_base_directory and "depth" not in flags
 
     def read_recipe(self) -> Recipe:
         flags = self.metadata.get("user_config") or {}

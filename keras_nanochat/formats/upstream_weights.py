@@ -67,6 +67,8 @@ def build_weight_mappings(architecture: Architecture) -> WeightMappings:
         mappings["entry/smear_lambda"] = WeightMapping("smear_lambda", 0)
     if architecture.use_backout:
         mappings["exit/backout_lambda"] = WeightMapping("backout_lambda", 0)
+    if architecture.learnable_rmsnorm:
+        mappings["exit/final_norm_gamma"] = WeightMapping("final_norm_gamma")
     for i in range(architecture.num_layers):
         layer, matrices = f"transformer_layer_{i}", dict(LAYER_MATRICES)
         if i in architecture.value_embedding_layers:
@@ -75,6 +77,9 @@ def build_weight_mappings(architecture: Architecture) -> WeightMappings:
         for weight_name, upstream_name in matrices.items():
             key = f"transformer.h.{i}.{upstream_name}.weight"
             mappings[f"{layer}/{weight_name}/kernel"] = WeightMapping(key, transposed=True)
+        if architecture.learnable_rmsnorm:
+            key = f"transformer.h.{i}.mlp_norm_gamma"
+            mappings[f"{layer}/feedforward_norm_gamma"] = WeightMapping(key)
         if architecture.use_residual_scalars:
             mappings[f"{layer}/residual_lambda"] = WeightMapping("resid_lambdas", i)
             mappings[f"{layer}/x0_lambda"] = WeightMapping("x0_lambdas", i)
@@ -89,6 +94,9 @@ def infer_architecture(config: Mapping[str, Any], shapes: Mapping[str, tuple]) -
     fields: dict[str, Any] = {name: config[key] for key, name in CONFIG_FIELDS.items()}
     fields["window_pattern"] = config.get("window_pattern", "L")
     fields["value_embedding_interval"] = config.get("ve_every", 2)  # from castorini's gaggle
+    fields["short_window"] = config.get("short_seq_len", 0)  # from the branch experiment_refactor
+    fields["learnable_rmsnorm"] = "final_norm_gamma" in shapes  # from pull request 830
+    fields["use_smear"] = "smear_lambda" in shapes  # experiment_refactor has none.
     if not is_current_version and gates and gates[0] == 12:  # from 2026-03-09
         short_window = round_up(math.ceil(context_length / 3), WINDOW_TILE)
         fields |= {"query_key_scale": 1.15, "short_window": short_window}
@@ -104,4 +112,4 @@ def infer_architecture(config: Mapping[str, Any], shapes: Mapping[str, tuple]) -
     embedding_count = shapes.get("transformer.wte.weight", (0,))[0]
     if embedding_count == config["vocab_size"] and embedding_count % 64:
         fields["vocabulary_multiple"] = 1  # Padding was added on 2025-12-09.
-    return Architecture(**fields, use_smear=is_current_version, use_backout=is_current_version)
+    return Architecture(**fields, use_backout=is_current_version)

@@ -59,10 +59,10 @@ class NanochatLayer(keras.layers.Layer):
 
     def build_norm(self, name: str) -> None:
         """Creates the weights of the norm `name`, such as "attention_norm"."""
-        if self.architecture.use_norm_scales:
+        if weight_name := self.architecture.norm_scale_names.get(name):
             shape = (self.architecture.hidden_dim,)
             self.norm_scales[name] = self.add_weight(
-                name=f"{name}_scale", shape=shape, initializer="ones", autocast=False
+                name=weight_name, shape=shape, initializer="ones", autocast=False
             )
 
     def apply_norm(self, inputs: Tensor, name: str) -> Tensor:

@@ -80,6 +80,7 @@ DEFAULT_GROUPS = (
     ParameterGroup(r"transformer_layer_\d+/x0_lambda", "scalar_lr", 1.0, 0.96, 0.95),
     ParameterGroup(r"entry/smear_.+|exit/backout_lambda", "smear_lr"),
     ParameterGroup(r"[^/]*norm_scale", "scalar_lr", 0.01),
+    ParameterGroup(r"[^/]*norm_gamma", "scalar_lr", 0.01, 0.8, 0.95, 0.05),
 )
 FALLBACK_GROUP = ParameterGroup(".+")
 

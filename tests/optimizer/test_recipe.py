@@ -8,7 +8,7 @@ from helpers import build_tiny_lm, to_numpy
 import keras_nanochat as kn
 from keras_nanochat.cli.main import parse_arguments
 from keras_nanochat.config.commands.pretrain import PretrainSettings
-from keras_nanochat.config.recipe import NAMED_RECIPES
+from keras_nanochat.config.recipe import SMALL_FAST_RECIPE
 
 D12 = kn.Architecture.from_depth(12)
 
@@ -24,11 +24,11 @@ def apply_constant_gradients(optimizer, step_count):
 
 @pytest.mark.one_backend
 def test_named_recipe_sets_only_the_fields_that_are_not_given():
-    changes = NAMED_RECIPES["fast"] | {"recipe": "fast"}
+    changes = SMALL_FAST_RECIPE | {"recipe": "fast"}
     assert dataclasses.asdict(kn.Recipe(recipe="fast")) == dataclasses.asdict(kn.Recipe()) | changes
-    for name in NAMED_RECIPES["fast"]:
+    for name in SMALL_FAST_RECIPE:
         default = getattr(kn.Recipe(), name)
-        arguments = ["--data=a", "--out=b", "--recipe=fast", f"--{name}={default}"]
+        arguments = ["--data=a", "--out=b", "--depth=4", "--recipe=fast", f"--{name}={default}"]
         settings = PretrainSettings(**parse_arguments("pretrain", arguments)[0])
         assert settings.build_recipe() == kn.Recipe(**changes | {name: default})
 
@@ -61,6 +61,14 @@ def test_small_batch_exponent_raises_two_rates_below_the_reference_batch(batch_t
     )
     rates = {name: factor * getattr(default, name) for name in ("matrix_lr", "unembedding_lr")}
     assert changed == default._replace(**rates)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(("batch_tokens", "rate"), [(2**11, 0.0125), (2**19, 0.2), (2**21, 0.2)])
+def test_smear_rate_scales_only_below_the_reference_batch(batch_tokens, rate):
+    assert kn.Recipe().build_pretraining_schedule(D12, batch_tokens, 100).smear_lr == rate
+    upstream_recipe = kn.Recipe(scale_smear_lr=False)
+    assert upstream_recipe.build_pretraining_schedule(D12, batch_tokens, 100).smear_lr == 0.2
 
 
 def test_adamw_has_its_own_warmdown_with_a_power():

@@ -34,6 +34,7 @@ class ModelSettings(StepSettings, Recipe):
         mlp_activation: Activation of the MLP. swiglu adds a third kernel.
         mlp_ratio: Hidden dimension of the MLP, divided by the model's.
         use_norm_scales: Learn a scale in the norms before attention, the MLP and the head.
+        learnable_rmsnorm: Learn a decayed scale in the norms before the MLP and the head only.
         norm_epsilon: Constant that each RMSNorm adds to the mean square.
         tie_embeddings: Use the token embedding table as the output head.
         use_document_mask: Stop attention at the start of each document in a sequence.
@@ -60,6 +61,7 @@ class ModelSettings(StepSettings, Recipe):
     mlp_activation: MLPActivation = Architecture.mlp_activation
     mlp_ratio: float = Architecture.mlp_ratio
     use_norm_scales: bool = Architecture.use_norm_scales
+    learnable_rmsnorm: bool = Architecture.learnable_rmsnorm
     norm_epsilon: float = Architecture.norm_epsilon
     tie_embeddings: bool = Architecture.tie_embeddings
     use_document_mask: bool = Architecture.use_document_mask
