@@ -1,7 +1,6 @@
 """The keras-hub task, which combines the backbone, the preprocessor and the optimizer."""
 
 import dataclasses
-import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -21,22 +20,22 @@ from keras_nanochat.formats.resolve import resolve_preset
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.generation import keras_hub_api
 from keras_nanochat.generation.model_runner import ModelRunnerCache
-from keras_nanochat.model import prediction
+from keras_nanochat.model import base
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.boundary_layers import NanochatLogits
-from keras_nanochat.model.graph_export import export_graph
+from keras_nanochat.model.extensions.graph_export import export_graph
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.tokenizer.preprocessor import NanochatCausalLMPreprocessor
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.trainer import fit as training
-from keras_nanochat.trainer import keras_steps
-from keras_nanochat.trainer.loss_scaler import LossScaler
+from keras_nanochat.trainer import loop, step
 from keras_nanochat.trainer.objective import Objective, TokenLoss
 from keras_nanochat.trainer.planner import ExecutionPlanner
+from keras_nanochat.trainer.state import LossScaler, TrainerState
 
 
 @keras.saving.register_keras_serializable(package="keras_nanochat")
-@keras_compat.disable_trainer_collectives
+@keras_compat.patch_trainer
 class NanochatCausalLM(keras_hub.models.CausalLM):
     """nanochat as a causal language model.
 
@@ -60,14 +59,17 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     preprocessor_cls = NanochatCausalLMPreprocessor
     presets = NanochatBackbone.presets
     test_function: Callable | None
+    initial_model_hash: str | None = None  # of the weights before a run; `Checkpoint` sets it
 
     # These functions take the model as their first argument.
     fit = training.fit_model
     evaluate = training.evaluate_model
     train_on_batch = training.train_on_batch
     test_on_batch = training.test_on_batch
-    make_train_function = keras_steps.make_train_function
-    make_predict_function = prediction.make_predict_function
+    train_step = backends.train_step.adapt_step(step.train_batch)
+    test_step = backends.train_step.adapt_step(step.evaluate_batch)
+    make_train_function = loop.make_train_function
+    make_predict_function = base.make_predict_function
     chat = keras_hub_api.generate_reply
     stream = keras_hub_api.stream_reply
     generate = keras_hub_api.generate_text
@@ -180,7 +182,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
         self.planner = ExecutionPlanner(self.backbone, options)
         loss_scaler = LossScaler() if kwargs.pop("auto_scale_loss", True) else None
         call_region = backends.train_step.create_region_compiler()
-        self.trainer_state = keras_steps.TrainerState(objective, call_region, loss_scaler)
+        self.trainer_state = TrainerState(objective, call_region, loss_scaler)
         optimizer = MuonAdamW() if optimizer == "auto" else optimizer
         if isinstance(optimizer, MuonAdamW):
             optimizer.inherit_recipe(self.recipe)
@@ -207,15 +209,12 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
 
     def get_execution_plan(self, shape: tuple[int, int], training: bool = True) -> ExecutionPlan:
         """Returns the plan for a global batch of `shape`, `(batch_size, sequence_length)`."""
+        if type(self).compute_loss is not keras.Model.compute_loss:
+            raise ValueError(
+                f"{type(self).__name__} overrides `compute_loss`, which the step does not call. "
+                "Pass a Keras loss or a `keras_nanochat.TokenLoss` to `compile`."
+            )
         return self.planner.resolve_plan(shape, training)
-
-    def train_step(self, *args: object) -> object:
-        train_batch = functools.partial(keras_steps.train_batch, self)
-        return backends.train_step.run_step(self, train_batch, *args)
-
-    def test_step(self, *args: object) -> object:
-        evaluate_batch = functools.partial(keras_steps.evaluate_batch, self)
-        return backends.train_step.run_step(self, evaluate_batch, *args)
 
     def make_test_function(self, force: bool = False) -> None:
         if self.test_function is None or force:
@@ -223,10 +222,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
 
     def predict(self, x: Any = None, batch_size: int | None = None, **kwargs: Any) -> np.ndarray:
         """Returns the logits of texts or token ids, as in keras-hub."""
-        try:
-            return super().predict(complete_model_inputs(x), batch_size, **kwargs)
-        finally:  # After an error, Keras on JAX does not restore the weights.
-            backends.train_step.sync_model_state(self)
+        return super().predict(complete_model_inputs(x), batch_size, **kwargs)
 
     def check_inputs(self, inputs: object) -> None:
         """Raises `ValueError` if `inputs` holds a token id outside the vocabulary."""
@@ -279,7 +275,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
         kn.from_preset().save_to_preset("my_model")
         ```
         """
-        if not backends.distributed.is_primary_process():  # It only helps to gather the weights.
+        if not backends.distributed.is_primary_process():  # Other processes only send shards.
             self.backbone.save_to_preset(preset_dir, max_shard_size)
             return
         with saving.stage_preset(preset_dir) as directory:

@@ -11,10 +11,13 @@ type Quantized = tuple[Tensor, Tensor]  # 8-bit values, and the scale that multi
 type Variables = Sequence[keras.Variable]
 type Function = Callable[..., Any]  # of trees of tensors
 type CallRegion = Callable[..., Any]  # has the signature of `call_directly`
-type ReduceMemoryCallback = Callable[[tuple[int, int], str], None]  # batch shape, description
 type CompilationCallback = Callable[[str, dict | None, dict], None]  # name, old and new shapes
 
 AMD_BFLOAT16_TARGETS = r"gfx(90[8a]|9[45]\d|1[1-9]\d\d)"  # CDNA, and RDNA from its third version
+
+
+class StepMemoryError(MemoryError):
+    """A training step exceeds device memory. No variable has changed, so it can be retried."""
 
 
 class DeviceInfo(NamedTuple):

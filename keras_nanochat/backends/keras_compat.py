@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.saving import saving_lib
 from keras.src.trainers.trainer import BaseTrainer
 from keras.src.utils import io_utils
@@ -13,15 +15,42 @@ from keras.src.utils import io_utils
 from keras_nanochat.backends.common import Tensor
 
 
-def disable_trainer_collectives[T: keras.Model](cls: type[T]) -> type[T]:
-    """Removes the collectives that Keras adds to a torch model once a process group exists.
+def patch_trainer[T: keras.Model](cls: type[T]) -> type[T]:
+    """Disables the parts of Keras's trainers that the package's steps replace.
 
-    The training step already reduces gradients and metrics, and one process may predict alone.
-    This is no base class, because keras-hub names a preset's task after the first one.
+    A base class would not do, because keras-hub names a preset's task after the first one.
     """
+    # torch: the step already reduces gradients and metrics, and one process may predict alone.
     cls.get_metrics_result = BaseTrainer.get_metrics_result
     cls._initialize_ddp = lambda self: None
+    # JAX: Keras would empty the variables during a loop, and an error would then lose the weights.
+    cls._purge_model_variables = lambda self, **groups: None
     return cls
+
+
+def get_next_batch(arguments: tuple) -> Any:
+    """Returns the batch in a `train_function`'s `(state, iterator)`, or on torch `([batch],)`."""
+    return next(iter(arguments[-1]))
+
+
+def pack_batch_result(result: Any, arguments: tuple) -> Any:
+    """Returns `result` as Keras's loop expects it. JAX's loop gets no state to write back."""
+    return result if len(arguments) == 1 else (result, tuple([] for _ in arguments[0]))
+
+
+def get_trainable_paths(model: keras.Model) -> tuple[str, ...]:
+    """Returns the paths of the trainable weights, on which a traced step depends."""
+    return tuple(weight.path for weight in model.trainable_weights)
+
+
+def clear_added_losses(model: keras.Model) -> None:
+    """Forgets earlier `add_loss` values, as a call of `model` does before it calls its layers."""
+    model._clear_losses()
+
+
+def get_added_losses() -> list[Tensor]:
+    """Returns the values that layers passed to `add_loss` in the active `StatelessScope`."""
+    return get_stateless_scope().losses
 
 
 def flatten_layers(layer: keras.Layer, include_self: bool = True) -> list[keras.Layer]:

@@ -249,17 +249,23 @@ class Sharding(Protocol):
 class TrainStep(Protocol):
     """Code that reads and assigns Keras variables."""
 
-    def run_step(self, model: keras.Model, step: Function, *args: Any) -> Any:
-        """Calls `step(data)` with the arguments and result of the backend's `train_step`."""
+    def adapt_step(self, step: Function) -> Function:
+        """Gives `step(model, batch)` the signature of the backend's `keras.Model.train_step`."""
 
-    def make_train_function(
-        self, model: keras.Model, supervise: Function, reduce_memory: common.ReduceMemoryCallback
-    ) -> Function:
-        """Returns the function that Keras's `fit` calls for each batch.
+    def get_state(self, model: keras.Model) -> Any:
+        """Returns the variables' values on JAX. On torch, a step changes the variables in place."""
 
-        `supervise(attempt_step)` returns a batch's logs, and `attempt_step(extra_inputs)` runs the
-        step without waiting for it. `reduce_memory` runs until the step fits.
+    def set_state(self, model: keras.Model, state: Any) -> None:
+        """Assigns the state that a compiled step returned to the variables."""
+
+    def compile_train_step(self, model: keras.Model, state: Any, data: tuple) -> Function:
+        """Returns `compiled_step(state, data)`, which returns the logs and the new state.
+
+        If the step exceeds device memory, JAX raises `StepMemoryError` here, and torch in the call.
         """
+
+    def call_predict_function(self, model: keras.Model, function: Function, data: Any) -> Any:
+        """Returns the outputs of Keras's `predict_function` for one batch."""
 
     def make_test_function(self, model: keras.Model) -> Function:
         """Returns the function that Keras's `evaluate` calls for each batch."""
@@ -284,4 +290,4 @@ class TrainStep(Protocol):
         """Compiles a function that reads `variables`. New values for them compile nothing."""
 
     def sync_model_state(self, model: keras.Model) -> None:
-        """Writes the values that `fit` holds back to the model's variables."""
+        """Brings the variables of `model` up to date during one of Keras's own loops."""

@@ -1,14 +1,13 @@
 """The nanochat transformer, from token ids to the final hidden states."""
 
 import dataclasses
+import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
-import keras_hub
-import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
@@ -16,11 +15,17 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.distribution.layout_map import build_layout_map
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
-from keras_nanochat.model import graph_export, initializers, kv_cache, padding, prediction
+from keras_nanochat.model import base, initializers, kv_cache, padding
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
-from keras_nanochat.model.extensions import lora, quantization, serialization, subclasses
+from keras_nanochat.model.extensions import (
+    graph_export,
+    lora,
+    quantization,
+    serialization,
+    subclasses,
+)
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
 from keras_nanochat.model.ops import Linear, apply_linear, cast_to_dtype_of, gather_embeddings
 from keras_nanochat.model.padding import INPUT_NAMES
@@ -29,8 +34,8 @@ EMBEDDING_STDDEV = 0.8
 
 
 @keras.saving.register_keras_serializable(package="keras_nanochat")
-@keras_compat.disable_trainer_collectives
-class NanochatBackbone(keras_hub.models.Backbone):
+@keras_compat.patch_trainer
+class NanochatBackbone(base.BaseBackbone):
     """nanochat's transformer, in any of upstream's architecture versions.
 
     Maps `{"token_ids", "padding_mask"}` to normalized hidden states of shape
@@ -57,16 +62,49 @@ class NanochatBackbone(keras_hub.models.Backbone):
     decoder_cls: type[NanochatDecoder] = NanochatDecoder
     exit_cls: type[NanochatExit] = NanochatExit
 
-    # These functions take the backbone as their first argument.
-    save_to_preset = serialization.save_to_preset
-    quantize = quantization.quantize_backbone
-    enable_lora = lora.enable_lora
-    save_lora_weights = lora.save_lora_weights
-    load_lora_weights = lora.load_lora_weights
-    make_predict_function = prediction.make_predict_function
-    export = graph_export.export_graph
-    save = saving.save_model
-    save_weights = saving.save_weights
+    def compute_hidden_states(
+        self,
+        embeddings: Sequence[Tensor],
+        cache_writer: KVCacheWriter | None = None,
+        intercept: Callable[[Tensor, int], Tensor] = lambda x, index: x,
+        linear: Linear = apply_linear,
+        attend: Callable[..., Tensor] | None = None,
+        call_layer: Callable[..., Tensor] = operator.call,
+        token_ids: Tensor = None,
+    ) -> Tensor:
+        """Runs the forward pass after the embedding lookups, in the dtype of `embeddings`.
+
+        Args:
+            embeddings: The `[B, T, C]` outputs of `embedding_tables`.
+            cache_writer: The KV cache to read and update, if any.
+            intercept: May replace the output of each layer, and at index -1 the token embeddings.
+            linear: Applies each `Dense`.
+            attend: Replaces the attention kernel.
+            call_layer: Calls each layer as `call_layer(layer, *tensors, **options)`. Training uses
+                it for compilation and activation checkpointing.
+            token_ids: The `[B, T]` ids of `embeddings`, which `use_document_mask` requires.
+        """
+        config = self.architecture
+        value_embeddings = dict(zip(config.value_embedding_layers, embeddings[1:], strict=True))
+        is_document_start, document_ids = self._find_documents(token_ids)
+        previous = positions = None
+        if cache_writer:
+            positions, document_ids = cache_writer.positions, None  # The cache has its own mask.
+            previous = self._embed_previous_tokens(cache_writer, embeddings[0].dtype)
+        blocks = []
+        for index, layer in enumerate(self.transformer_layers):
+            attend = cache_writer.make_attention_function(index) if cache_writer else attend
+            blocks.append(functools.partial(call_layer, layer, attend=attend, linear=linear))
+
+        x = intercept(embeddings[0], -1)
+        x = x0 = call_layer(self.entry, x, previous, is_document_start, linear=linear)
+        rotary = call_layer(self.rotary, x, positions)
+        for index, block in enumerate(blocks):
+            x = block(x, x0, rotary, value_embeddings.get(index), document_ids)
+            x = intercept(x, index)
+            if index == config.num_layers // 2:
+                middle = x
+        return call_layer(self.exit, x, middle)
 
     def __init__(
         self,
@@ -116,6 +154,47 @@ class NanochatBackbone(keras_hub.models.Backbone):
             subclasses.check_custom_layers(self)
             self.architecture = subclasses.measure_architecture(self)
 
+    def _find_documents(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns whether each token starts a document, and its document's id, or two Nones."""
+        if not self.architecture.use_document_mask:
+            return None, None
+        if token_ids is None:
+            raise ValueError("With use_document_mask=True, `token_ids` is required.")
+        is_start = keras.ops.equal(token_ids, self.architecture.bos_token_id)
+        return is_start, keras.ops.cumsum(keras.ops.cast(is_start, "int32"), axis=1)
+
+    def _embed_previous_tokens(self, cache_writer: KVCacheWriter, dtype: str) -> Tensor:
+        """Returns the `[B, 1, C]` embeddings that precede a cached call: zeros at position 0."""
+        previous = gather_embeddings(self.token_embedding, cache_writer.previous_ids, dtype)
+        return previous * cast_to_dtype_of(cache_writer.positions[:, :1, None] > 0, previous)
+
+    def call_with_cache(
+        self, token_ids: Tensor, cache: KVCache, starts: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, KVCache]:
+        """Checks the ids and the write range, and calls `compute_cached_hidden_states`."""
+        if "linear" not in kwargs:
+            self.check_ids(token_ids)
+            if backends.train_step.is_concrete(starts):
+                indices = keras.ops.convert_to_numpy(starts)
+                kv_cache.check_write_range(self.architecture, cache, indices, token_ids.shape[1])
+        return self.compute_cached_hidden_states(token_ids, cache, starts, *args, **kwargs)
+
+    def compute_cached_hidden_states(
+        self,
+        token_ids: Tensor,
+        cache: KVCache,
+        starts: Tensor,
+        dtype: str | None = None,
+        linear: Linear = apply_linear,
+    ) -> tuple[Tensor, KVCache]:
+        """Returns the hidden states of `[B, T]` `token_ids` at `[B]` `starts`, and the KV cache."""
+        writer = KVCacheWriter(self.architecture, cache, token_ids, starts)
+        dtype = dtype or self.compute_dtype
+        embeddings = [gather_embeddings(table, token_ids, dtype) for table in self.embedding_tables]
+        hidden = self.compute_hidden_states(embeddings, writer, linear=linear, token_ids=token_ids)
+        writer.check_layers()
+        return hidden, writer.cache
+
     @classmethod
     def from_preset(
         cls,
@@ -147,138 +226,6 @@ class NanochatBackbone(keras_hub.models.Backbone):
         """Implements `from_preset` for a `source` that `resolve_preset` returned."""
         return serialization.load_backbone(cls, source, load_weights, **kwargs)
 
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        self.check_inputs(inputs)
-        return super().__call__(inputs, *args, **kwargs)
-
-    def check_inputs(self, inputs: object) -> None:
-        """Applies `check_ids` to the unpadded tokens of a dictionary of concrete inputs."""
-        if isinstance(inputs, dict) and all(map(backends.train_step.is_concrete, inputs.values())):
-            arrays = {name: keras.ops.convert_to_numpy(x) for name, x in inputs.items()}
-            if arrays.keys() == set(INPUT_NAMES):
-                self.check_ids(np.where(arrays["padding_mask"], arrays["token_ids"], 0))
-
-    def check_ids(self, ids: Tensor, name: str = "token_ids") -> None:
-        """Rejects ids outside the vocabulary, for which JAX returns NaN or a wrong embedding."""
-        if not backends.train_step.is_concrete(ids):
-            return
-        max_id, ids = self.architecture.vocabulary_size - 1, keras.ops.convert_to_numpy(ids)
-        if (invalid_ids := ids[(ids < 0) | (ids > max_id)]).size:
-            raise ValueError(
-                f"{name} holds the id {invalid_ids[0]}, which is out of range: the vocabulary "
-                f"has ids 0 to {max_id}. Encode the text with the model's tokenizer."
-            )
-
-    # Keras's order depends on the backend, but optimizer variables are stored by index.
-    @property
-    def variables(self) -> list[keras.Variable]:
-        return sorted(super().variables, key=lambda variable: variable.path)
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        return sorted(super().weights, key=lambda variable: variable.path)
-
-    @property
-    def embedding_tables(self) -> list[keras.layers.Embedding]:
-        """The token embedding, followed by the value embeddings."""
-        return [self.token_embedding, *self.value_embeddings]
-
-    def get_dense_layers(self) -> list[keras.layers.Dense]:
-        """Returns every `Dense` sublayer."""
-        layers = keras_compat.flatten_layers(self)
-        return [layer for layer in layers if isinstance(layer, keras.layers.Dense)]
-
-    def get_layers_by_path(self) -> dict[str, keras.Layer]:
-        """Returns every `Embedding` and `Dense` sublayer, sorted by path."""
-        return dict(sorted((x.path, x) for x in (*self.embedding_tables, *self.get_dense_layers())))
-
-    def get_int8_paths(self) -> list[str]:
-        """Returns the paths of the int8 layers."""
-        return [p for p, x in self.get_layers_by_path().items() if x.quantization_mode == "int8"]
-
-    def get_lora_layers(self) -> dict[str, keras.layers.Dense]:
-        """Returns the layers that have LoRA adapters, by path."""
-        return {path: x for path, x in self.get_layers_by_path().items() if x.lora_enabled}
-
-    def check_distribution(self) -> None:
-        """Raises ValueError unless the weights are on the active mesh."""
-        if not backends.sharding.is_on_current_mesh(self.token_embedding.weights[0]):
-            raise ValueError(
-                "The model was created under another distribution than the active one. Call "
-                "`keras_nanochat.distribute()` first, and then create or load the model."
-            )
-
-    def call_with_cache(
-        self,
-        token_ids: Tensor,
-        cache: KVCache,
-        starts: Tensor,
-        dtype: str | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, KVCache]:
-        """Returns the hidden states of `[B, T]` `token_ids`, and the updated KV cache.
-
-        `starts` has each sequence's first position. `kwargs` go to `compute_hidden_states`.
-        """
-        # A caller that replaces `linear` is tracing, and has checked its inputs on the host.
-        if "linear" not in kwargs:
-            self.check_ids(token_ids)
-            if backends.train_step.is_concrete(starts):
-                indices = keras.ops.convert_to_numpy(starts)
-                kv_cache.check_write_range(self.architecture, cache, indices, token_ids.shape[1])
-        writer = KVCacheWriter(self.architecture, cache, token_ids, starts)
-        dtype = dtype or self.compute_dtype
-        embeddings = [gather_embeddings(table, token_ids, dtype) for table in self.embedding_tables]
-        hidden = self.compute_hidden_states(embeddings, writer, token_ids=token_ids, **kwargs)
-        writer.check_layers()
-        return hidden, writer.cache
-
-    def compute_hidden_states(
-        self,
-        embeddings: Sequence[Tensor],
-        cache_writer: KVCacheWriter | None = None,
-        intercept: Callable[[Tensor, int], Tensor] = lambda x, index: x,
-        linear: Linear = apply_linear,
-        attend: Callable[..., Tensor] | None = None,
-        call_layer: Callable[..., Tensor] = operator.call,
-        token_ids: Tensor = None,
-    ) -> Tensor:
-        """Runs the forward pass after the embedding lookups, in the dtype of `embeddings`.
-
-        Args:
-            embeddings: The `[B, T, C]` outputs of `embedding_tables`.
-            cache_writer: The KV cache to read and update, if any.
-            intercept: May replace the output of each layer, and at index -1 the token embeddings.
-            linear: Applies each `Dense`.
-            attend: Replaces the attention kernel.
-            call_layer: Calls each layer as `call_layer(layer, *tensors, **options)`. Training uses
-                it for compilation and activation checkpointing.
-            token_ids: The `[B, T]` ids of `embeddings`, which `use_document_mask` requires.
-        """
-        config = self.architecture
-        value_embeddings = dict(zip(config.value_embedding_layers, embeddings[1:], strict=True))
-        previous = positions = is_document_start = document_ids = None
-        if config.use_document_mask:
-            if token_ids is None:
-                raise ValueError("With use_document_mask=True, `token_ids` is required.")
-            is_document_start = keras.ops.equal(token_ids, config.bos_token_id)
-            if not cache_writer:  # The KV cache has its own mask.
-                document_ids = keras.ops.cumsum(keras.ops.cast(is_document_start, "int32"), axis=1)
-        if cache_writer:
-            positions, previous_ids = cache_writer.positions, cache_writer.previous_ids
-            previous = gather_embeddings(self.token_embedding, previous_ids, embeddings[0].dtype)
-            previous = previous * cast_to_dtype_of(positions[:, :1, None] > 0, previous)
-        x = intercept(embeddings[0], -1)
-        x = x0 = middle = call_layer(self.entry, x, previous, is_document_start, linear=linear)
-        rotary = call_layer(self.rotary, x, positions)
-        for index, layer in enumerate(self.transformer_layers):
-            attend = cache_writer.make_attention_function(index) if cache_writer else attend
-            arguments = x, x0, rotary, value_embeddings.get(index), document_ids
-            x = intercept(call_layer(layer, *arguments, attend=attend, linear=linear), index)
-            if index == config.num_layers // 2:
-                middle = x
-        return call_layer(self.exit, x, middle)
-
     @staticmethod
     def get_layout_map(
         device_mesh: keras.distribution.DeviceMesh,
@@ -308,11 +255,16 @@ class NanochatBackbone(keras_hub.models.Backbone):
         axis_names = model_parallel_dim_name, data_parallel_dim_name
         return build_layout_map(device_mesh, *axis_names, fully_sharded)
 
-    def is_untrained(self) -> bool:
-        """Returns whether the last layer's output projections still have their initial zeros."""
-        layers = keras_compat.flatten_layers(self.transformer_layers[-1])
-        kernels = [layer.kernel for layer in layers if getattr(layer, "starts_at_zero", False)]
-        return bool(kernels) and not any(keras.ops.any(keras.ops.not_equal(x, 0)) for x in kernels)
+    # These functions take the backbone as their first argument.
+    save_to_preset = serialization.save_to_preset
+    quantize = quantization.quantize_backbone
+    enable_lora = lora.enable_lora
+    save_lora_weights = lora.save_lora_weights
+    load_lora_weights = lora.load_lora_weights
+    make_predict_function = base.make_predict_function
+    export = graph_export.export_graph
+    save = saving.save_model
+    save_weights = saving.save_weights
 
     def get_config(self) -> dict[str, Any]:
         return serialization.extend_config(self, super().get_config())

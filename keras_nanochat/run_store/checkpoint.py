@@ -23,8 +23,7 @@ from keras_nanochat.run_store.layout import read_marker, wrap_checkpoint_errors
 from keras_nanochat.run_store.mirror import get_remote_url
 from keras_nanochat.run_store.save_check import check_distributed_save, check_shared_directory
 from keras_nanochat.trainer.dispatcher import StopFit, UpdateCallback, defer_signal
-from keras_nanochat.trainer.keras_steps import get_active_loss_scaler
-from keras_nanochat.trainer.loss_scaler import LossScaler
+from keras_nanochat.trainer.state import LossScaler, get_active_loss_scaler
 from keras_nanochat.utils.files import check_disk_space
 from keras_nanochat.utils.logging import logger
 

@@ -73,11 +73,9 @@ class StopFit(Exception):
 class StepDispatcher(keras.callbacks.Callback):
     """Passes step results to each `UpdateCallback`, and raises on a non-finite loss."""
 
-    def __init__(
-        self, lm: keras.Model, callbacks: Sequence[object], step: int, batch_tokens: int
-    ) -> None:
+    def __init__(self, callbacks: Sequence[object], step: int, batch_tokens: int) -> None:
         super().__init__()
-        self.lm, self.step, self.batch_tokens = lm, step, batch_tokens
+        self.step, self.batch_tokens = step, batch_tokens
         self.update_callbacks = [c for c in callbacks if isinstance(c, UpdateCallback)]
         self.interrupted = False
         self._raises_on_nan = not _has_instance(callbacks, keras.callbacks.TerminateOnNaN)
@@ -95,7 +93,7 @@ class StepDispatcher(keras.callbacks.Callback):
         position = None
         for callback in self.update_callbacks:
             stack.callback(callback.on_fit_end)
-            self.step = max(self.step, callback.on_fit_begin(self.lm, dataset, total_steps))
+            self.step = max(self.step, callback.on_fit_begin(self.model, dataset, total_steps))
             position = callback.get_dataset_position() or position
         return position
 
@@ -119,7 +117,7 @@ class StepDispatcher(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
         self._dispatch_records(0)
-        # Its own "learning_rate" is `optimizer.learning_rate`, which is MuonAdamW's multiplier.
+        # TensorBoard's "learning_rate" is `optimizer.learning_rate`: for MuonAdamW, a multiplier.
         if self._has_tensorboard and logs is not None and self._learning_rate is not None:
             logs["scheduled_learning_rate"] = self._learning_rate
 
@@ -131,7 +129,6 @@ class StepDispatcher(keras.callbacks.Callback):
             pausing_callbacks = [c for c in self.update_callbacks if c.pauses_at(self.step)]
         if pausing_callbacks:
             records += self._read_records(0)
-            backends.train_step.sync_model_state(self.lm)
         for record in records:
             is_latest = record["step"] == self.step
             self._learning_rate = record.get("learning_rate")
@@ -158,6 +155,45 @@ class StepDispatcher(keras.callbacks.Callback):
             speed = self.batch_tokens / (self._last_time - start)
             records.append({"step": step, **values, "tokens_per_second": round(speed, 1)})
         return records
+
+
+class FitCallbackList(keras.callbacks.CallbackList):
+    """Sends `on_train_begin` and `on_train_end` once, although `fit` may call Keras repeatedly.
+
+    Otherwise a resume in mid-epoch would reset `EarlyStopping`, and make `CSVLogger` overwrite.
+    """
+
+    final_logs: dict | None = None
+
+    def on_train_begin(self, logs: dict | None = None) -> None:
+        pass
+
+    def on_train_end(self, logs: dict | None = None) -> None:
+        self.final_logs = logs
+
+    def begin_training(self) -> None:
+        """Calls `on_train_begin` of each callback."""
+        super().on_train_begin()
+
+    def end_training(self) -> None:
+        """Calls `on_train_end` of each callback, with the last epoch's logs."""
+        super().on_train_end(self.final_logs or {})
+
+
+def flatten_callbacks(
+    callbacks: Sequence[keras.callbacks.Callback] | keras.callbacks.CallbackList | None,
+) -> list[keras.callbacks.Callback]:
+    """Returns the `callbacks` argument of `fit` as a validated list."""
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        callbacks = callbacks.callbacks
+    flat_callbacks = keras.tree.flatten(callbacks) if callbacks else []
+    for callback in flat_callbacks:
+        if isinstance(callback, keras.callbacks.BackupAndRestore) and callback.save_freq != "epoch":
+            raise ValueError(
+                f"BackupAndRestore with save_freq={callback.save_freq!r} would repeat part of an "
+                'epoch, and shift the schedule. Use save_freq="epoch", or `kn.Checkpoint`.'
+            )
+    return flat_callbacks
 
 
 def _has_instance(callbacks: Sequence[object], callback_class: type) -> bool:

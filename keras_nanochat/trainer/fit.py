@@ -14,16 +14,21 @@ from typing import Any
 
 import keras
 
-from keras_nanochat import backends
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.data.input_adapters import InputAdapter, split_validation
 from keras_nanochat.data.input_checks import unpack_validation_data
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
-from keras_nanochat.trainer.callback_list import FitCallbackList, flatten_callbacks
-from keras_nanochat.trainer.dispatcher import StepDispatcher, StopFit, defer_signal
+from keras_nanochat.trainer.dispatcher import (
+    FitCallbackList,
+    StepDispatcher,
+    StopFit,
+    defer_signal,
+    flatten_callbacks,
+)
 from keras_nanochat.trainer.sharded_dataset import ValidationDataset, build_dataset
+from keras_nanochat.trainer.state import TrainableModel
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
 
@@ -33,7 +38,7 @@ type Results = float | list[float] | dict[str, float]
 
 
 def fit_model(
-    lm: keras.Model,
+    lm: TrainableModel,
     x: object = None,
     y: object = None,
     batch_size: int | None = None,
@@ -106,11 +111,11 @@ def fit_model(
     _start_schedule(lm, dataset.batch_tokens, total_steps, start_step)
     lm.trainer_state.has_constant_schedule = lm.stop_training = False
     lm.is_chat_model = lm.is_chat_model or dataset.is_chat_data
-    dispatcher = StepDispatcher(lm, callbacks, start_step, dataset.batch_tokens)
+    dispatcher = StepDispatcher(callbacks, start_step, dataset.batch_tokens)
     params = {"verbose": verbose, "epochs": epochs, "steps": dataset.steps_per_epoch}
     callback_list = FitCallbackList([dispatcher, *callbacks], True, verbose != 0, lm, **params)
     with contextlib.ExitStack() as stack:
-        # During a step, JAX holds the only copy of the weights.
+        # On JAX, a step consumes the weights, so an interrupt must wait for the new values.
         stack.enter_context(defer_signal(signal.SIGINT, dispatcher.request_interrupt))
         stack.callback(setattr, lm.trainer_state, "dispatcher", None)
         lm.trainer_state.dispatcher = dispatcher
@@ -135,7 +140,7 @@ def fit_model(
 
 
 def evaluate_model(
-    lm: keras.Model,
+    lm: TrainableModel,
     x: object = None,
     y: object = None,
     batch_size: int | None = None,
@@ -162,14 +167,11 @@ def evaluate_model(
     if not isinstance(x, ValidationDataset):
         adapter = InputAdapter(lm, batch_size, steps)
         x = ValidationDataset(build_dataset(adapter, x, y, sample_weight))
-    try:
-        return keras.Model.evaluate(lm, x, **kwargs)
-    finally:
-        backends.train_step.sync_model_state(lm)
+    return keras.Model.evaluate(lm, x, **kwargs)
 
 
 def train_on_batch(
-    lm: keras.Model, x: object, y: object = None, sample_weight: object = None, **kwargs: Any
+    lm: TrainableModel, x: object, y: object = None, sample_weight: object = None, **kwargs: Any
 ) -> Results:
     """Runs one training step. The default optimizer's learning rates do not decay."""
     _reject_class_weight(kwargs.get("class_weight"))
@@ -182,7 +184,7 @@ def train_on_batch(
 
 
 def test_on_batch(
-    lm: keras.Model, x: object, y: object = None, sample_weight: object = None, **kwargs: Any
+    lm: TrainableModel, x: object, y: object = None, sample_weight: object = None, **kwargs: Any
 ) -> Results:
     """Returns the loss of one batch."""
     dataset = build_dataset(InputAdapter(lm, single_batch=True), x, y, sample_weight)
@@ -194,7 +196,7 @@ def _reject_class_weight(class_weight: Mapping[int, float] | None) -> None:
         raise ValueError("class_weight is not supported. Pass a sample_weight for each token.")
 
 
-def _prepare_training(lm: keras.Model, global_shape: tuple[int, int]) -> None:
+def _prepare_training(lm: TrainableModel, global_shape: tuple[int, int]) -> None:
     """Checks that `lm` can train on batches of `global_shape`, and builds its optimizer."""
     if not lm.compiled or lm.optimizer is None:
         raise ValueError("You must call `compile()` with an optimizer before training this model.")
@@ -213,18 +215,14 @@ def _prepare_training(lm: keras.Model, global_shape: tuple[int, int]) -> None:
                 f"The layer {layer.name!r} draws random numbers, as dropout does, and the training "
                 "step keeps no random state. Remove the layer."
             )
-    trainable_paths = [weight.path for weight in lm.trainable_weights]
-    if lm.trainer_state.trainable_paths not in (None, trainable_paths):
-        raise ValueError("The trainable weights changed since the last `fit`. Call `compile()`.")
-    lm.trainer_state.trainable_paths = trainable_paths
     if isinstance(lm.optimizer, MuonAdamW):
         lm.optimizer.inherit_recipe(lm.recipe)  # `lm.recipe` may have been set after `compile`.
     if not lm.optimizer.built:
-        lm.optimizer.build(lm.trainable_variables)
+        lm.optimizer.build(lm.trainable_weights)
 
 
 def _start_schedule(
-    lm: keras.Model, batch_tokens: int, total_steps: int | None, start_step: int
+    lm: TrainableModel, batch_tokens: int, total_steps: int | None, start_step: int
 ) -> None:
     """Starts the schedule of `MuonAdamW`. `total_steps` is None if it is unknown."""
     optimizer, architecture = lm.optimizer, lm.backbone.architecture

@@ -7,10 +7,12 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_nanochat.backends import Tensor
+from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.model.ops import cast_to_float32
 
 JSON_SCALAR_TYPES = (bool, int, float, str, type(None))
+
+type LossFunction = Callable[[Tensor, Tensor, MicroBatch], Tensor]  # as `TokenLoss.compute_loss`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +133,13 @@ class Objective:
         if not is_cross_entropy:
             self.token_loss = KerasLossAdapter(loss)
 
+    def compute_loss(self, hidden_states: Tensor, head_kernel: Tensor, batch: MicroBatch) -> Tensor:
+        """Returns one micro-batch's term of `token_loss`, in float32 and times `loss_weight`."""
+        loss = cast_to_float32(self.token_loss.compute_loss(hidden_states, head_kernel, batch))
+        if shape := tuple(loss.shape):
+            raise ValueError(f"`compute_loss` must return a scalar, and returned shape {shape}.")
+        return loss if self.loss_weight == 1 else loss * self.loss_weight
+
     def normalize_weights(self, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the weights that reduce a complete batch, and its weight in an epoch's mean.
 
@@ -151,6 +160,41 @@ class Objective:
         config = {k: x for k, x in _select_scalars(self._config).items() if k != "name"}
         identity = [self._name, config, self.loss_weight]
         return {"loss identity": None if identity == [None, {}, 1.0] else identity}
+
+
+def add_penalties(compute_loss: LossFunction, model: keras.Model, weights: Tensor) -> LossFunction:
+    """Adds the weight regularizers of `model`, and the values that its layers pass to `add_loss`.
+
+    Each micro-batch counts by its fraction of the targets in the complete batch's `weights`.
+    """
+    regularized_weights = [weight for weight in model.trainable_weights if weight.regularizer]
+    target_count = ops.maximum(ops.sum(cast_to_float32(weights != 0)), 1.0)
+
+    def compute_penalized_loss(hidden: Tensor, kernel: Tensor, batch: MicroBatch) -> Tensor:
+        loss = compute_loss(hidden, kernel, batch)
+        penalties = [w.regularizer(cast_to_float32(w.value)) for w in regularized_weights]
+        penalties += keras_compat.get_added_losses()
+        if not penalties:
+            return loss
+        fraction = ops.sum(cast_to_float32(batch.weights != 0)) / target_count
+        return loss + fraction * sum(ops.sum(cast_to_float32(x)) for x in penalties)
+
+    return compute_penalized_loss
+
+
+def scale_loss(compute_loss: LossFunction, scale: Tensor) -> LossFunction:
+    """Multiplies the loss by `scale`, so that float16 gradients do not underflow."""
+
+    def compute_scaled_loss(hidden: Tensor, kernel: Tensor, batch: MicroBatch) -> Tensor:
+        # The fused loss computes its gradients in the forward pass, which needs the scale too.
+        def compute_cross_entropy(hidden: Tensor, kernel: Tensor, weights: Tensor = None) -> Tensor:
+            weights = batch.weights if weights is None else weights
+            return batch.compute_cross_entropy(hidden, kernel, weights * scale) / scale
+
+        scaled_batch = dataclasses.replace(batch, compute_cross_entropy=compute_cross_entropy)
+        return compute_loss(hidden, kernel, scaled_batch) * scale
+
+    return compute_scaled_loss
 
 
 def _select_scalars(config: dict[str, Any]) -> dict[str, Any]:

@@ -255,7 +255,7 @@ def test_a_vmem_overflow_does_not_shrink_the_micro_batch(monkeypatch, capsys):
             "Ran out of memory in memory space vmem while allocating on stack"
         )
 
-    monkeypatch.setattr(backends.train_step, "compile_train_step", fail_compilation)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", fail_compilation)
     with pytest.raises(MemoryError, match="attention_block_size"):
         build_tiny_lm(num_layers=1).fit(generate_token_ids(8, 33), verbose=0)
     assert "halved" not in capsys.readouterr().err

@@ -1,6 +1,7 @@
 import itertools
 import os
 import signal
+import traceback
 
 import grain
 import keras
@@ -65,6 +66,22 @@ def test_default_fit_converges_and_second_fit_fine_tunes(capsys):
     assert second.steps == int(lm.optimizer.step) < first.steps
     assert (second.weight_decay, second.warmup_steps, second.final_lr_frac) == (0, 0, 0)
     assert lm.evaluate(other, batch_size=8, verbose=0) < 0.8 * initial_loss
+
+
+def test_fit_reaches_the_mlp_in_at_most_14_frames(monkeypatch):
+    lm, package = build_tiny_lm(trained=False, num_layers=1), os.path.dirname(kn.__file__)
+
+    def apply_mlp(self, inputs, linear):
+        frames[:] = [x.name for x in traceback.extract_stack() if x.filename.startswith(package)]
+        if "train_batch" in frames:
+            raise InterruptedError
+        return inputs  # Keras first calls the model to infer its output shape.
+
+    frames = []
+    monkeypatch.setattr(kn.NanochatDecoder, "apply_mlp", apply_mlp)
+    with pytest.raises(InterruptedError):
+        lm.fit(generate_token_ids(2, 33), verbose=0)
+    assert frames[0] == "fit_model" and len([*frames, "apply_mlp"]) <= 14, frames
 
 
 def test_step_is_independent_of_micro_batch_size():

@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import keras
 import numpy as np
@@ -15,22 +16,30 @@ from helpers import (
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.backends.common import DeviceInfo
-from keras_nanochat.trainer import loss_scaler
-from keras_nanochat.trainer.loss_scaler import LossScaler
+from keras_nanochat.trainer.state import GROWTH_INTERVAL_STEPS, LossScaler
 
 
 @pytest.mark.one_backend
-def test_scale_halves_on_overflow_and_grows_after_finite_steps():
-    scaler, attempts = LossScaler(scale=16.0), []
+def test_scale_halves_on_overflow_and_grows_after_finite_steps(monkeypatch):
+    lm, attempts, max_scale = build_tiny_lm(trained=False, num_layers=1), [], 4
+    lm.compile("sgd", precision="float16")
+    lm.optimizer.build(lm.trainable_weights)
+    lm.trainer_state.loss_scaler = scaler = LossScaler(scale=16.0)
+    lm.trainer_state.dispatcher = dispatcher = mock.Mock()
 
-    def attempt_step(inputs):
-        attempts.append(inputs["loss_scale"])
-        return {"overflow": inputs["loss_scale"] > 4}
+    def run_fake_step(state, batch):
+        attempts.append(scale := batch[0]["loss_scale"])
+        return {"loss": 1, "learning_rate": 2, "overflow": scale > max_scale}, state
 
-    for _ in range(loss_scaler.GROWTH_INTERVAL_STEPS + 1):
-        assert scaler.run_step(attempt_step) == {"loss_scale": 4}
-    assert attempts == [16, 8, *[4] * loss_scaler.GROWTH_INTERVAL_STEPS, 8, 4]
-    scaler.run_step(lambda inputs: {"overflow": True})
+    monkeypatch.setattr(backends.train_step, "compile_train_step", lambda *_: run_fake_step)
+    lm.make_train_function()
+    batches = [({}, np.zeros((1, 1)), None)]
+    for _ in range(GROWTH_INTERVAL_STEPS + 1):
+        lm.train_function(batches)
+        assert dispatcher.enqueue_result.call_args.args[0]["loss_scale"] == 4
+    assert attempts == [16, 8, *[4] * GROWTH_INTERVAL_STEPS, 8, 4]
+    max_scale = 0
+    lm.train_function(batches)
     assert dataclasses.asdict(scaler) == {"scale": 4, "finite_steps": 1}
 
 

@@ -15,8 +15,8 @@ from keras.losses import SparseCategoricalCrossentropy
 
 import keras_nanochat as kn
 from keras_nanochat.model.decoder import NanochatDecoder
-from keras_nanochat.trainer.loss_scaler import LossScaler
 from keras_nanochat.trainer.objective import Objective, TokenLoss
+from keras_nanochat.trainer.state import LossScaler
 
 
 @keras.saving.register_keras_serializable(package="tests")
@@ -159,6 +159,7 @@ def test_features_that_the_step_would_ignore_are_rejected(lm, monkeypatch):
     monkeypatch.setattr(type(lm), "compute_loss", lambda *args, **kwargs: 0.0)
     with pytest.raises(ValueError, match="overrides `compute_loss`"):
         lm.evaluate(generate_token_ids(2, 9), verbose=0)
+    monkeypatch.undo()
     other_lm = build_tiny_lm(trained=False, num_layers=1)
     other_lm.backbone.transformer_layers[0]._layers.append(keras.layers.Dropout(0.1, name="drop"))
     with pytest.raises(ValueError, match="'drop' draws random numbers"):

@@ -50,7 +50,7 @@ def accumulate_gradients(
 
     def compute_loss(trainable_values: dict, frozen_values: dict, micro_batch: list) -> tuple:
         values = frozen_values | trainable_values
-        with keras.StatelessScope() as scope:
+        with keras.StatelessScope(collect_losses=True) as scope:
             for variable in weights:
                 if variable.path not in table_paths:
                     scope.add_update((variable, values[variable.path]))

@@ -1,7 +1,7 @@
 """Compiling code that reads and assigns Keras variables into one XLA computation."""
 
-import contextlib
 import ctypes
+import functools
 import platform as host
 import re
 from collections.abc import Iterator
@@ -11,26 +11,20 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from keras_nanochat.backends.common import (
-    CallRegion,
-    Function,
-    ReduceMemoryCallback,
-    Tensor,
-    Variables,
-    call_directly,
-)
+from keras_nanochat.backends import common, keras_compat
+from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
 from keras_nanochat.backends.jax import devices, sharding
 
 # The report of an HBM overflow can mention vmem too, in its list of allocations.
 VMEM_OVERFLOW = re.compile(r"VmemOom|out of memory in memory space vmem", re.IGNORECASE)
 
 
-def run_step(model: keras.Model, step: Function, *args: Any) -> tuple:
-    state, data = args
-    with keras.StatelessScope(_zip_variables_and_values(model, state)) as scope:
-        logs = step(data)
-    groups = get_state_variables(model, training=len(state) == 4)
-    return logs, tuple([scope.get_current_value(v) for v in group] for group in groups)
+def adapt_step(step: Function) -> Function:
+    def run_step(model: keras.Model, state: tuple, data: tuple) -> tuple:
+        with keras.StatelessScope(_zip_variables_and_values(model, state)):
+            return step(model, data), get_state(model, len(state))
+
+    return run_step
 
 
 def get_state_variables(model: keras.Model, training: bool) -> tuple[list[keras.Variable], ...]:
@@ -40,8 +34,19 @@ def get_state_variables(model: keras.Model, training: bool) -> tuple[list[keras.
     return (*weights, *optimizer, model.metrics_variables)
 
 
+def get_state(model: keras.Model, group_count: int = 4) -> tuple:
+    """Training has 4 groups of variables, evaluation 3 and prediction 2."""
+    groups = get_state_variables(model, training=group_count == 4)[:group_count]
+    return tuple([variable.value for variable in group] for group in groups)
+
+
+def set_state(model: keras.Model, state: tuple) -> None:
+    for variable, value in _zip_variables_and_values(model, state):
+        variable.assign(value)
+
+
 def _zip_variables_and_values(model: keras.Model, state: tuple) -> list[tuple]:
-    groups = zip(get_state_variables(model, training=len(state) == 4), state, strict=True)
+    groups = zip(get_state_variables(model, training=len(state) == 4), state, strict=False)
     return [pair for group in groups for pair in zip(*group, strict=True)]
 
 
@@ -57,20 +62,36 @@ def jit_train_step(model: keras.Model, state: tuple) -> jax.stages.Wrapped:
 
         shardings = (None, jax.tree.map(get_sharding, state))
     # A new function object, because JAX would otherwise reuse a trace made with older settings.
-    return jax.jit(lambda *args: model.train_step(*args), donate_argnums=0, out_shardings=shardings)
+    return jax.jit(functools.partial(model.train_step), donate_argnums=0, out_shardings=shardings)
 
 
 def compile_train_step(model: keras.Model, state: tuple, data: tuple) -> jax.stages.Compiled:
-    """Returns the compiled step. `state` and `data` may be `jax.ShapeDtypeStruct`s."""
+    """`state` and `data` may be `jax.ShapeDtypeStruct`s."""
+    if not model.jit_compile:
+        return model.train_step
     options: dict[str, bool | str] = {}
     if devices.get_platform() == "cpu":
         # Without this, XLA copies each AdamW slot before it updates it.
         options["xla_cpu_copy_insertion_use_region_analysis"] = True
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
     options |= devices.get_compiler_options()
-    compiled = jit_train_step(model, state).lower(state, data).compile(options)
+    try:
+        compiled = jit_train_step(model, state).lower(state, data).compile(options)
+    except jax.errors.JaxRuntimeError as error:  # The TPU's compiler checks the memory itself.
+        if VMEM_OVERFLOW.search(str(error)):
+            raise MemoryError(
+                "A kernel exceeds the TPU's vector memory (VMEM), which does not depend on the "
+                "batch size. Set a smaller attention_block_size, such as 256. XLA reported: "
+                f"{str(error)[:500]}"
+            ) from error
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise common.StepMemoryError("does not fit a device's memory") from error
+        raise
     if host.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)  # It would keep half a gigabyte that the compiler freed.
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would keep 0.5 GB that the compiler freed.
+    memory = devices.get_device_info().memory_bytes
+    if memory is not None and (size := get_compiled_memory_bytes(compiled)) > memory:
+        raise common.StepMemoryError(f"needs {size / 1e9:.3g} GB of a device's {memory / 1e9:.3g}")
     return compiled
 
 
@@ -81,85 +102,30 @@ def get_compiled_memory_bytes(compiled: jax.stages.Compiled) -> int:
     return usage.argument_size_in_bytes + usage.temp_size_in_bytes + outputs
 
 
-def _compile_within_memory(
-    model: keras.Model, state: tuple, data: tuple, reduce_memory: ReduceMemoryCallback
-) -> jax.stages.Compiled:
-    memory = devices.get_device_info().memory_bytes
-    while True:
-        try:
-            compiled = compile_train_step(model, state, data)
-            if memory is None or (required_bytes := get_compiled_memory_bytes(compiled)) <= memory:
-                return compiled
-            problem = f"needs {required_bytes / 1e9:.3g} GB of a device's {memory / 1e9:.3g}"
-        except jax.errors.JaxRuntimeError as error:  # The TPU's compiler does its own check.
-            if VMEM_OVERFLOW.search(str(error)):
-                raise MemoryError(
-                    "A kernel exceeds the TPU's vector memory (VMEM), which does not depend on the "
-                    "batch size. Set a smaller attention_block_size, such as 256. XLA reported: "
-                    f"{str(error)[:500]}"
-                ) from error
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            problem = "does not fit a device's memory"
-        reduce_memory(data[1].shape, problem)
-
-
-def make_train_function(
-    model: keras.Model, supervise: Function, reduce_memory: ReduceMemoryCallback
-) -> Function:
-    compiled_steps: dict[tuple, Function] = {}
-
-    def get_step_function(state: tuple, data: tuple) -> Function:
-        if not model.jit_compile:
-            return _restore_on_error(model, state)(model.train_step)
-        shapes = tuple(x.shape for x in jax.tree.leaves(data))
-        if shapes not in compiled_steps:
-            with _restore_on_error(model, state):
-                compiled_steps[shapes] = _compile_within_memory(model, state, data, reduce_memory)
-        return compiled_steps[shapes]
-
-    def run_train_batch(state: tuple, iterator: Iterator) -> tuple:
-        with _restore_on_error(model, state):
-            inputs, *labels = next(iterator)
-
-        def attempt_step(extra_inputs: dict) -> dict:
-            nonlocal state
-            data = inputs | extra_inputs, *labels
-            logs, state = get_step_function(state, data)(state, data)
-            return logs
-
-        logs = supervise(attempt_step)
-        return logs, state
-
-    return run_train_batch
+def call_predict_function(model: keras.Model, function: Function, data: Any) -> Any:
+    outputs, state = function(get_state(model, 2), iter([data]))
+    set_state(model, state)
+    return outputs
 
 
 def make_test_function(model: keras.Model) -> Function:
+    """Unlike Keras's function, this does not donate the weights, and returns only the metrics."""
 
-    def run_test_step(state: tuple, data: tuple) -> tuple:
+    def run_test_step(trainable_paths: tuple, state: tuple, data: tuple) -> tuple:
         logs, state = model.test_step(state, data)
         return logs, state[-1]
 
-    compiled = jax.jit(run_test_step) if model.jit_compile else run_test_step
+    # The trainable paths decide which group of the state holds each weight.
+    compiled = jax.jit(run_test_step, static_argnums=0) if model.jit_compile else run_test_step
 
-    def run_test_batch(state: tuple, iterator: Iterator) -> tuple:
-        # Keras's own version donates the weights, and an error or Ctrl-C then loses them.
-        with _restore_on_error(model, state):
-            logs, metrics = compiled(state, next(iterator))
-        return logs, (*state[:-1], metrics)
+    def run_test_batch(_: tuple, iterator: Iterator) -> tuple:
+        paths = keras_compat.get_trainable_paths(model)
+        logs, metrics = compiled(paths, get_state(model, 3), next(iterator))
+        for variable, value in zip(model.metrics_variables, metrics, strict=True):
+            variable.assign(value)
+        return logs, ([], [], [])
 
     return run_test_batch
-
-
-@contextlib.contextmanager
-def _restore_on_error(model: keras.Model, state: tuple) -> Iterator[None]:
-    """Puts `state` back into the variables, of which Keras keeps no copy before a first step."""
-    try:
-        yield
-    except BaseException:
-        for variable, value in _zip_variables_and_values(model, state):
-            variable.assign(value)
-        raise
 
 
 def is_concrete(value: object) -> bool:

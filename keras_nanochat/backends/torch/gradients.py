@@ -8,13 +8,10 @@ import keras
 import torch
 import torch.utils.checkpoint
 
+from keras_nanochat.backends import common
 from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
 from keras_nanochat.backends.torch import allocator, sharding, xla
 from keras_nanochat.config.execution import ExecutionPlan
-
-
-class MicroBatchMemoryError(MemoryError):
-    """The device ran out of memory before any variable changed, so the step can be retried."""
 
 
 def checkpoint_activations(function: Function) -> Function:
@@ -75,7 +72,7 @@ def accumulate_gradients(
         }
         values = {path: x.detach().requires_grad_(path in sums) for path, x in values.items()}
         # The scope spans the backward pass too, where checkpointed layers read their weights again.
-        with keras.StatelessScope() as scope, torch.set_grad_enabled(bool(sums)):
+        with keras.StatelessScope(collect_losses=True) as scope, torch.set_grad_enabled(bool(sums)):
             for variable in dense_weights:
                 scope.add_update((variable, values[variable.path]))
             value = loss([values[path] for path in table_values], *micro_batch)
@@ -104,7 +101,7 @@ def accumulate_gradients(
         with allocator.retain_freed_memory(batch[0].device):
             losses = [run_micro_batch(values, micro_batch) for micro_batch in micro_batches]
     except torch.OutOfMemoryError as error:
-        raise MicroBatchMemoryError(str(error)) from error
+        raise common.StepMemoryError("does not fit a device's memory") from error
     total_loss = sum(losses[1:], losses[0])
     sharding.sum_over_replicas([total_loss, *sums.values()])
     if not has_outputs:

@@ -4,17 +4,14 @@ As in upstream, each process has all the weights and a shard of the optimizer st
 compute on plain tensors and can be compiled. The optimizer's code is the same as on JAX.
 """
 
-import contextlib
-import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import keras
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.experimental import implicit_replication
 
 from keras_nanochat.backends.common import Function, Tensor
 from keras_nanochat.backends.layouts import (  # noqa: F401
@@ -25,14 +22,13 @@ from keras_nanochat.backends.layouts import (  # noqa: F401
 from keras_nanochat.backends.torch import distributed
 
 SHARDS_WEIGHTS = False
-_prepared_optimizers: weakref.WeakSet[keras.Optimizer] = weakref.WeakSet()
 
 
 class ReplicatedVariable(keras.Variable):
     """A weight that gathers the sharded update that it is assigned."""
 
-    def _direct_assign(self, value: Tensor) -> None:
-        super()._direct_assign(value.full_tensor() if isinstance(value, DTensor) else value)
+    def assign(self, value: Tensor) -> Tensor:
+        return super().assign(value.full_tensor() if isinstance(value, DTensor) else value)
 
 
 def arrange_devices(shape: tuple[int, ...]) -> np.ndarray:
@@ -73,19 +69,12 @@ def sum_over_replicas(tensors: Sequence[Tensor]) -> None:
             work.wait()
 
 
-@contextlib.contextmanager
-def enter_train_step(model: keras.Model) -> Iterator[None]:
-    """Lets the step combine sharded optimizer state with replicated weights and gradients."""
-    if get_replica_count() == 1:
-        yield
-        return
-    if model.optimizer not in _prepared_optimizers:
-        _prepared_optimizers.add(model.optimizer)
-        for weight in model.weights:  # Each process has drawn its own initial values.
+def replicate_weights(model: keras.Model) -> None:
+    """Gives every process the weights of process 0, because each drew its own initial values."""
+    if get_replica_count() > 1:
+        for weight in model.weights:
             dist.broadcast(weight.value.detach(), 0)
             weight.__class__ = ReplicatedVariable
-    with implicit_replication():
-        yield
 
 
 def map_matrices(

@@ -1,49 +1,48 @@
 """Code that reads and assigns Keras variables. On torch that is plain Python."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 import torch
+from torch.distributed.tensor.experimental import implicit_replication
 
-from keras_nanochat.backends.common import (
-    CallRegion,
-    Function,
-    ReduceMemoryCallback,
-    Tensor,
-    Variables,
-    call_directly,
-)
+from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
 from keras_nanochat.backends.torch import compiler, sharding, xla
-from keras_nanochat.backends.torch.gradients import MicroBatchMemoryError
 
 
-def run_step(model: keras.Model, step: Function, *args: Any) -> Any:
-    return step(*keras.tree.map_structure(_convert_to_tensor, args))
+def adapt_step(step: Function) -> Function:
+    def run_step(model: keras.Model, data: tuple) -> dict:
+        return step(model, _convert_to_tensors(data))
+
+    return run_step
 
 
-def _convert_to_tensor(value: object) -> Tensor:
-    return None if value is None else keras.ops.convert_to_tensor(value)
+def _convert_to_tensors(tree: Any) -> Any:
+    convert = keras.ops.convert_to_tensor
+    return keras.tree.map_structure(lambda x: None if x is None else convert(x), tree)
 
 
-def make_train_function(
-    model: keras.Model, supervise: Function, reduce_memory: ReduceMemoryCallback
-) -> Function:
-    """Calls `reduce_memory` after an OOM error, because torch cannot predict a step's memory."""
+def get_state(model: keras.Model) -> None:
+    return None
 
-    def attempt_step(batch: Sequence, extra_inputs: dict) -> dict:
-        inputs, *labels = batch
-        while True:
-            try:
-                with sharding.enter_train_step(model):
-                    logs = xla.wrap_step(model.train_step)((inputs | extra_inputs, *labels))
-            except MicroBatchMemoryError:
-                reduce_memory(batch[1].shape, "does not fit a device's memory")
-            else:
-                return logs | {"loss": logs["loss"].detach()}
 
-    return lambda batches: supervise(functools.partial(attempt_step, batches[0]))
+def set_state(model: keras.Model, state: None) -> None:
+    pass
+
+
+def compile_train_step(model: keras.Model, state: None, data: tuple) -> Function:
+    """Compiles nothing yet: the step compiles each of its regions on first use."""
+    sharding.replicate_weights(model)
+
+    def run_train_step(state: None, data: tuple) -> tuple[dict, None]:
+        with implicit_replication():  # Sharded optimizer state meets replicated gradients.
+            return xla.wrap_step(model.train_step)(data), None
+
+    return run_train_step
+
+
+def call_predict_function(model: keras.Model, function: Function, data: Any) -> Any:
+    return function([data])
 
 
 def make_test_function(model: keras.Model) -> Function:
@@ -96,7 +95,7 @@ def scan_prefix(step_count: Tensor, function: Function, carry: Any, inputs: list
 
 
 def compile_stateless(function: Function, variables: Variables) -> Function:
-    return xla.wrap_step(torch.no_grad()(lambda *args: run_step(None, function, *args)))
+    return xla.wrap_step(torch.no_grad()(lambda *args: function(*_convert_to_tensors(args))))
 
 
 def sync_model_state(model: keras.Model) -> None:

@@ -4,7 +4,6 @@ import functools
 import os
 from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import h5py
 import keras
@@ -13,18 +12,16 @@ import keras_hub
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.formats.writing import saving
+from keras_nanochat.model.base import BaseBackbone
 from keras_nanochat.model.extensions.quantization import is_gate_layer
 from keras_nanochat.model.ops import compute_float32_kernel, get_stored_kernel
 from keras_nanochat.utils.integers import check_range
-
-if TYPE_CHECKING:
-    from keras_nanochat.model.backbone import NanochatBackbone
 
 LORA_FORMAT_VERSION = 1
 
 
 def enable_lora(
-    backbone: "NanochatBackbone", rank: int, target_layer_names: Sequence[str] | None = None
+    backbone: BaseBackbone, rank: int, target_layer_names: Sequence[str] | None = None
 ) -> None:
     """Freezes the weights and adds trainable LoRA adapters.
 
@@ -78,7 +75,7 @@ def _load_dense_variables(dense: keras.layers.Dense, store: Mapping[str, Tensor]
         dense.lora_kernel_b.assign(store["3"])
 
 
-def save_lora_weights(backbone: "NanochatBackbone", filepath: str | os.PathLike) -> None:
+def save_lora_weights(backbone: BaseBackbone, filepath: str | os.PathLike) -> None:
     """Saves only the LoRA adapters. All processes must call it.
 
     Args:
@@ -105,7 +102,7 @@ def save_lora_weights(backbone: "NanochatBackbone", filepath: str | os.PathLike)
                     file[str(index)] = keras.ops.convert_to_numpy(weight)
 
 
-def load_lora_weights(backbone: "NanochatBackbone", filepath: str | os.PathLike) -> None:
+def load_lora_weights(backbone: BaseBackbone, filepath: str | os.PathLike) -> None:
     """Loads LoRA adapters, enabling LoRA with the stored rank and layers if necessary.
 
     Args:

@@ -1,14 +1,13 @@
 """Keras's int8 quantization, applied to a backbone."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import keras_hub
 from keras.quantizers import Int8QuantizationConfig, QuantizationConfig
 
-if TYPE_CHECKING:
-    from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.model.base import BaseBackbone
 
 
 def is_gate_layer(layer: keras.Layer) -> bool:
@@ -23,7 +22,7 @@ def check_quantization_mode(mode: str | None, config: QuantizationConfig | None 
         raise ValueError(f'Quantization {mode=}, {config=} is not supported. Use mode="int8".')
 
 
-def quantize_backbone(backbone: "NanochatBackbone", mode: str | None = None, **kwargs: Any) -> None:
+def quantize_backbone(backbone: BaseBackbone, mode: str | None = None, **kwargs: Any) -> None:
     """Converts the kernels and embedding tables to int8, in place.
 
     Args:

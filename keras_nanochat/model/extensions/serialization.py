@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras_hub
 
@@ -12,11 +12,9 @@ from keras_nanochat import backends
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
+from keras_nanochat.model.base import BaseBackbone
 from keras_nanochat.model.extensions import quantization, subclasses
 from keras_nanochat.utils.logging import logger
-
-if TYPE_CHECKING:
-    from keras_nanochat.model.backbone import NanochatBackbone
 
 STATE_KEYS = ("format_version", "int8_layers", "lora")  # in a config, but not arguments
 # These are not loaded. Keras would construct any class that the last two name.
@@ -31,7 +29,7 @@ REMOVABLE_FIELDS = (
 )
 
 
-def extend_config(backbone: "NanochatBackbone", config: dict[str, Any]) -> dict[str, Any]:
+def extend_config(backbone: BaseBackbone, config: dict[str, Any]) -> dict[str, Any]:
     """Adds the architecture and the layers' modes to keras-hub's `config`."""
     config = config | dataclasses.asdict(backbone.architecture)
     if not backbone.has_explicit_dtype and config["dtype"]["class_name"] == "DTypePolicy":
@@ -45,14 +43,14 @@ def extend_config(backbone: "NanochatBackbone", config: dict[str, Any]) -> dict[
     return config | {"format_version": keras_preset.FORMAT_VERSION}
 
 
-def restore_layer_modes(backbone: "NanochatBackbone", config: Mapping[str, Any]) -> None:
+def restore_layer_modes(backbone: BaseBackbone, config: Mapping[str, Any]) -> None:
     """Quantizes layers and adds adapters as `config` says, so that its weights can be loaded."""
     quantization.quantize_layers(backbone.get_layers_by_path(), config.get("int8_layers", []))
     if "lora" in config:
         backbone.enable_lora(**config["lora"])
 
 
-def load_backbone[Backbone: "NanochatBackbone"](
+def load_backbone[Backbone: BaseBackbone](
     cls: type[Backbone], source: resolve.PresetSource, load_weights: bool, **overrides: Any
 ) -> Backbone:
     """Returns the backbone in `source`, as its stored class if that is a subclass of `cls`."""
@@ -118,9 +116,9 @@ def _format_fields(fields: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in fields.items())
 
 
-def _convert_backbone[Backbone: "NanochatBackbone"](
+def _convert_backbone[Backbone: BaseBackbone](
     cls: type[Backbone],
-    stored_class: type["NanochatBackbone"],
+    stored_class: type[BaseBackbone],
     source: resolve.PresetSource,
     load_weights: bool,
     overrides: dict[str, Any],
@@ -147,7 +145,7 @@ def _convert_backbone[Backbone: "NanochatBackbone"](
 
 
 def save_to_preset(
-    backbone: "NanochatBackbone", preset_dir: str | os.PathLike, max_shard_size: float = 10
+    backbone: BaseBackbone, preset_dir: str | os.PathLike, max_shard_size: float = 10
 ) -> None:
     """Saves a keras-hub preset without the dtype policy. All processes must call it.
 

@@ -4,15 +4,13 @@ import collections
 import functools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import keras
 
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.architecture import Architecture
-
-if TYPE_CHECKING:
-    from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.model.base import BaseBackbone
 
 BASE_CLASS_NAME = "keras_nanochat>NanochatBackbone"
 
@@ -24,7 +22,7 @@ def _reject_direct_call(path: str, *args: object, **kwargs: object) -> NoReturn:
     )
 
 
-def check_custom_layers(backbone: "NanochatBackbone") -> None:
+def check_custom_layers(backbone: BaseBackbone) -> None:
     """Raises ValueError for layers that training, saving or decoding would get wrong."""
     for path, count in collections.Counter(weight.path for weight in backbone.weights).items():
         if count > 1:
@@ -55,7 +53,7 @@ def check_custom_layers(backbone: "NanochatBackbone") -> None:
                 )
 
 
-def measure_architecture(backbone: "NanochatBackbone") -> Architecture:
+def measure_architecture(backbone: BaseBackbone) -> Architecture:
     """Returns the backbone's architecture, with sizes counted from its weights.
 
     FLOPs assume that each token is multiplied once by each kernel of the transformer layers.
@@ -72,9 +70,7 @@ def _iterate_subclasses[T](cls: type[T]) -> Iterator[type[T]]:
         yield from _iterate_subclasses(subclass)
 
 
-def find_backbone_class(
-    cls: type["NanochatBackbone"], registered_name: str | None
-) -> type["NanochatBackbone"]:
+def find_backbone_class(cls: type[BaseBackbone], registered_name: str | None) -> type[BaseBackbone]:
     """Returns the class that a preset names, among those already defined. It imports nothing."""
     get_name, name = keras.saving.get_registered_name, registered_name or BASE_CLASS_NAME
     base_class = next(x for x in cls.__mro__ if get_name(x) == BASE_CLASS_NAME)

@@ -160,7 +160,7 @@ def keras_branch(on: Runtime) -> object:
     Cause: Keras compiles its steps on JAX, where a traced tensor has no concrete value. On torch it
         runs them eagerly.
     Portable: Use `keras.ops.where` or `keras.ops.cond`.
-    Here: trainer/keras_steps.py: `train_batch` selects the reported loss with `where`.
+    Here: trainer/step.py: `_build_train_logs` selects the reported loss with `where`.
     """
     return _run_as_layer(on, lambda x: x if x.sum() > 0 else -x)
 
