@@ -8,8 +8,7 @@ from pathlib import Path
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.export import ExportFormat, ExportSettings
-from keras_nanochat.exporters import nanochat, transformers, upload
-from keras_nanochat.exporters import weights as common
+from keras_nanochat.exporters import common, nanochat, transformers, upload
 from keras_nanochat.formats import transformers_layout
 from keras_nanochat.formats.writing import ownership
 from keras_nanochat.run_store import model_loading, report

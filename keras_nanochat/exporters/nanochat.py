@@ -5,14 +5,14 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
-from keras_nanochat.exporters.weights import check_convertible, get_merged_weights
+from keras_nanochat.exporters.common import check_convertible, get_merged_weights
 from keras_nanochat.formats import upstream, upstream_tokenizer, upstream_weights
 from keras_nanochat.formats.writing import staging
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.backbone import NanochatBackbone
 
 EXPORTED_FIELDS = upstream_weights.CONFIG_FIELDS | {"window_pattern": "window_pattern"}
@@ -48,7 +48,7 @@ def _build_state_dict(backbone: NanochatBackbone) -> dict[str, np.ndarray]:
     return {key: np.array(array, "float32", order="C") for key, array in state.items()}
 
 
-def _build_metadata(lm: keras.Model) -> dict[str, Any]:
+def _build_metadata(lm: LanguageModel) -> dict[str, Any]:
     """Returns the model config and the settings that upstream's fine-tuning inherits."""
     architecture = lm.backbone.architecture
     flags = {name: getattr(lm.recipe, name) for name in upstream.INHERITED_FLAGS}
@@ -61,7 +61,7 @@ def _build_metadata(lm: keras.Model) -> dict[str, Any]:
     }
 
 
-def export_nanochat(lm: keras.Model, cache: Path) -> list[Path]:
+def export_nanochat(lm: LanguageModel, cache: Path) -> list[Path]:
     """Writes `lm` and its tokenizer under `cache`. Returns their files, the weights first."""
     torch, tokenizer = upstream.import_torch(), lm.tokenizer
     _check_exportable(lm.backbone)

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from keras_nanochat import backends
-from keras_nanochat.exporters import weights as common
+from keras_nanochat.exporters import common
 from keras_nanochat.formats import transformers_layout as layout
 from keras_nanochat.formats import transformers_tokenizer
 from keras_nanochat.formats.transformers_checkpoint import TEMPLATE_FILE, WEIGHTS_FILE

@@ -7,7 +7,7 @@ import huggingface_hub
 import kagglehub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-from keras_nanochat.exporters.weights import CARD_FILE
+from keras_nanochat.exporters.common import CARD_FILE
 from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.utils.logging import logger
 

@@ -40,11 +40,11 @@ def check_format_version(version: int) -> None:
 
 
 @contextlib.contextmanager
-def wrap_read_errors(path: Path) -> Iterator[None]:
+def wrap_read_errors(path: Path, format_error: type[Exception] = ValueError) -> Iterator[None]:
     """Converts errors from reading or parsing `path` to a ValueError that names it."""
     try:
         yield
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, format_error) as error:
         message = f"{path} is missing, corrupt or from another model ({error!s:.300})."
         raise ValueError(f"{message} Save or copy it again.") from None
 

@@ -1,13 +1,17 @@
-"""Resolution of the `preset` argument of `from_preset` to a reader."""
+"""Resolution of the `preset` argument of `from_preset` to a reader, with any download."""
 
 import difflib
+import functools
+import glob
 import os
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+
+import kagglehub
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from keras_nanochat.formats import (
     keras_preset,
-    remote,
     run_checkpoint,
     transformers_checkpoint,
     transformers_tokenizer,
@@ -18,12 +22,18 @@ from keras_nanochat.formats.keras_preset import BUILT_IN_PRESETS, SavedPreset, U
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.formats.transformers_checkpoint import TransformersCheckpoint
 from keras_nanochat.formats.upstream import UpstreamCheckpoint
+from keras_nanochat.run_store import mirror
+from keras_nanochat.utils.downloads import retry_download
 from keras_nanochat.utils.logging import logger
+
+# Weights are downloaded on demand: a repository may contain many steps, stages and formats.
+METADATA_PATTERNS = ("*.json", "*.tiktoken", "*.jinja")
+HANDLE_HINT = "Check the name and the connection, and log in if the model is private."
 
 type PresetSource = (
     UntrainedPreset | SavedPreset | UpstreamCheckpoint | RunCheckpoint | TransformersCheckpoint
 )
-type FetchFile = Callable[[Path], Path]
+type FetchFile = Callable[[Path], Path]  # downloads a weight file, if it is remote
 
 
 def resolve_preset(preset: str | os.PathLike, step: int | None = None) -> PresetSource:
@@ -42,13 +52,50 @@ def resolve_tokenizer(preset: str | os.PathLike) -> keras_preset.StoredTokenizer
 
 
 def _locate_preset(name: str) -> tuple[Path, FetchFile]:
+    if name.startswith("hf://"):
+        return _download_from_hub(name, name.removeprefix("hf://").strip("/").split("/"))
+    if name.startswith("kaggle://"):
+        download = functools.partial(kagglehub.model_download, name.removeprefix("kaggle://"))
+        return Path(retry_download(download, name, HANDLE_HINT)), Path
+    if url := mirror.get_remote_url(name):
+        return mirror.download_run_model(url), Path
     if "://" in name:
-        return remote.download_preset(name)
+        raise ValueError(f"{name} has an unknown scheme. Use hf://, kaggle://, gs:// or a path.")
     path = Path(name).expanduser()
     has_model = _find_config_directory(path) or run_checkpoint.is_run_directory(path)
     if name in BUILT_IN_PRESETS and has_model:
         raise ValueError(f"{name!r} is both a built-in preset and a directory. Pass './{name}'.")
     return path, Path
+
+
+def _download_from_hub(handle: str, parts: list[str]) -> tuple[Path, FetchFile]:
+    repository, subpath = "/".join(parts[:2]), PurePosixPath(*parts[2:])
+    if ".." in parts:
+        raise ValueError(f"{handle} contains `..`. Use hf://OWNER/REPOSITORY[/SUBDIRECTORY].")
+    subdirectory = subpath.parent if upstream.STEP_FILE_PATTERN.fullmatch(subpath.name) else subpath
+    prefix = PurePosixPath(glob.escape(str(subdirectory)))
+    # Upstream's layout has the tokenizer outside the checkpoint's directory.
+    patterns = [*(str(prefix / pattern) for pattern in METADATA_PATTERNS), "*tokenizer.pkl"]
+    root = Path(
+        retry_download(
+            lambda: snapshot_download(repository, allow_patterns=patterns), handle, HANDLE_HINT
+        )
+    )
+    if not (root / subdirectory).is_dir():
+        raise ValueError(f"{handle} contains no model and no tokenizer. Check its path.")
+
+    def fetch_file(path: Path) -> Path:
+        filename = path.relative_to(root).as_posix()
+        # The name of a snapshot directory is its commit hash.
+        download: Callable[..., object] = functools.partial(hf_hub_download, filename=filename)
+        if not path.suffix:  # the directory of a training checkpoint's arrays
+            pattern = f"{glob.escape(filename)}/*"
+            download = functools.partial(snapshot_download, allow_patterns=[pattern])
+        description = f"hf://{repository}/{filename}"
+        retry_download(lambda: download(repository, revision=root.name), description)
+        return path
+
+    return root / subpath, fetch_file
 
 
 def _find_config_directory(path: Path) -> Path | None:

@@ -25,12 +25,9 @@ def is_transformers_checkpoint(directory: Path) -> bool:
 
 @contextlib.contextmanager
 def _open_weights(path: Path) -> Iterator[safetensors.safe_open]:
-    with keras_preset.wrap_read_errors(path):
-        try:
-            with safetensors.safe_open(path, "numpy") as file:
-                yield file
-        except safetensors.SafetensorError as error:
-            raise ValueError(error) from None
+    read_errors = keras_preset.wrap_read_errors(path, safetensors.SafetensorError)
+    with read_errors, safetensors.safe_open(path, "numpy") as file:
+        yield file
 
 
 class TransformersCheckpoint:

@@ -24,7 +24,7 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.formats import remote, resolve
+from keras_nanochat.formats import resolve
 
 RUN_DIRECTORY = UPSTREAM_CHECKPOINT / "base_checkpoints" / "d4"
 
@@ -168,7 +168,7 @@ def test_from_preset_rejects_unknown_presets(tmp_path):
 
 def test_every_upstream_layout_loads(flat_checkpoint, monkeypatch):
     monkeypatch.setattr(
-        remote.kagglehub, "model_download", {"me/chat/keras/d4": flat_checkpoint}.get
+        resolve.kagglehub, "model_download", {"me/chat/keras/d4": flat_checkpoint}.get
     )
     expected = kn.from_preset(UPSTREAM_CHECKPOINT)
     for preset in (
