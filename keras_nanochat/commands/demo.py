@@ -83,15 +83,22 @@ def demo(out: str | os.PathLike = "runs/demo") -> dict[str, Any]:
 
 
 def evaluate_demo_model(lm: NanochatCausalLM, texts: list[str]) -> dict[str, EvaluationResult]:
+    """Returns the scores of the demo's two skills, on validation questions."""
+    questions = toy.QuestionGenerator(texts, is_validation=True)
+    return {
+        "arithmetic": score_replies(lm, questions.generate_arithmetic, TEST_QUESTION_COUNT),
+        "counting": score_replies(lm, questions.generate_counting, TEST_QUESTION_COUNT),
+    }
+
+
+def score_replies(
+    lm: NanochatCausalLM, generate_pair: Callable[[], tuple[str, str]], question_count: int
+) -> EvaluationResult:
     """Returns the exact-match accuracy of greedy replies, including their calculator calls."""
-    questions, scores = toy.QuestionGenerator(texts, is_validation=True), {}
-    for name in ("arithmetic", "counting"):
-        generate_pair = getattr(questions, f"generate_{name}")
-        pairs = [generate_pair() for _ in range(TEST_QUESTION_COUNT)]
-        problems = [[{"role": "user", "content": question}] for question, _ in pairs]
-        replies = generate_replies(lm, problems, max_new_tokens=48, temperature=0)
-        scores[name] = compute_accuracy([a == b for a, (_, b) in zip(replies, pairs, strict=True)])
-    return scores
+    pairs = [generate_pair() for _ in range(question_count)]
+    problems = [[{"role": "user", "content": question}] for question, _ in pairs]
+    replies = generate_replies(lm, problems, max_new_tokens=48, temperature=0)
+    return compute_accuracy([a == b for a, (_, b) in zip(replies, pairs, strict=True)])
 
 
 def _write_jsonl_once(path: Path, generate_records: Callable[[], Iterable]) -> None:

@@ -1,12 +1,15 @@
-"""The demo's data: Python's bundled documentation, and generated conversations."""
+"""Data for tiny models: Python's bundled documentation, and generated conversations."""
 
 import ast
+import collections
+import heapq
+import math
 import operator
 import pydoc_data.topics
 import random
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from keras_nanochat.data.tasks.gsm8k import parse_tool_calls
@@ -50,6 +53,18 @@ SMALL_TALK = {
 OTHER_QUESTIONS = ("What is {}?", "Tell me about {}.", "Why is {}?", "Who {}?", "How {}?", "{}")
 FALLBACK_REPLY = "I am only a toy, so I do not know. Ask me a sum!"
 MIN_DOCUMENT_LENGTH = 200
+TEXT_REQUESTS = (
+    "Tell me a story about {}.",
+    "Tell me a story about {}.",
+    "tell me a story about {}",
+    "Write a story about {}.",
+    "Can you tell me a short story about {}?",
+    "Write a text about {}.",
+    "Tell me about {}.",
+)
+OPEN_TEXT_REQUESTS = ("Tell me a story.", "Tell me a short story.", "Write something.")
+WRITER_SKILLS = "I can add, subtract and multiply numbers up to 999, and write about a topic."
+TOPIC_WORDS, TOPIC_CANDIDATES = 30, 3  # A topic is one of the most specific of the first words.
 
 
 def load_python_docs() -> list[str]:
@@ -114,18 +129,66 @@ class QuestionGenerator:
         words = (w for w in self.text[start : start + self.rng.randint(2, 7)] if w.isalpha())
         return self.rng.choice(OTHER_QUESTIONS).format(" ".join(words) or "it"), FALLBACK_REPLY
 
+    def get_exchange_weights(self) -> dict[Callable[[], tuple[str, str]], int]:
+        """Returns the relative frequency of each kind of exchange."""
+        return {
+            self.generate_arithmetic: 11,
+            self.generate_counting: 6,
+            self.generate_small_talk: 2,
+            self.generate_unanswerable: 1,
+        }
+
     def generate_conversations(self, count: int) -> Iterator[dict[str, list[dict]]]:
         """Yields `count` conversations of one or two exchanges."""
-        generators = (
-            self.generate_arithmetic,
-            self.generate_counting,
-            self.generate_small_talk,
-            self.generate_unanswerable,
-        )
+        generators, weights = zip(*self.get_exchange_weights().items(), strict=True)
         for _ in range(count):
             messages: list[dict] = []
-            for generate in self.rng.choices(generators, (11, 6, 2, 1), k=self.rng.choice((1, 2))):
+            for generate in self.rng.choices(generators, weights, k=self.rng.choice((1, 2))):
                 question, reply = generate()
                 messages.append({"role": "user", "content": question})
                 messages.append({"role": "assistant", "content": parse_tool_calls(reply)})
             yield {"messages": messages}
+
+
+class CorpusQuestionGenerator(QuestionGenerator):
+    """Replaces counting letters by requests for a text, which the openings of `texts` answer."""
+
+    def __init__(self, texts: Sequence[str], max_reply_characters: int) -> None:
+        self.excerpts = [_truncate_at_sentence(text, max_reply_characters) for text in texts]
+        super().__init__(self.excerpts, is_validation=False)
+        word_sets = (set(_list_words(excerpt.lower())) for excerpt in self.excerpts)
+        self.document_counts = collections.Counter(word for words in word_sets for word in words)
+
+    def get_exchange_weights(self) -> dict[Callable[[], tuple[str, str]], int]:
+        return {self.generate_arithmetic: 15, self.generate_small_talk: 3, self.generate_text: 2}
+
+    def generate_small_talk(self) -> tuple[str, str]:
+        question, reply = super().generate_small_talk()
+        return question, WRITER_SKILLS if reply == SKILLS else reply
+
+    def generate_text(self) -> tuple[str, str]:
+        """Returns a request for a text, and an excerpt in which its topic is frequent (TF-IDF)."""
+        excerpt = self.rng.choice(self.excerpts)
+        counts = collections.Counter(words := _list_words(excerpt))
+        scores = {
+            word: counts[word] * math.log(len(self.excerpts) / self.document_counts[word])
+            for word in words[:TOPIC_WORDS]
+            if self.document_counts[word]  # which leaves out capitalized words, such as names
+        }
+        if not scores or self.rng.random() < 0.05:
+            return self.rng.choice(OPEN_TEXT_REQUESTS), excerpt
+        topic = self.rng.choice(heapq.nlargest(TOPIC_CANDIDATES, scores, key=scores.__getitem__))
+        if article := re.search(rf"\b(an?) (\w+ )?{topic}\b", excerpt):
+            topic = f"{article[1]} {topic}"
+        return self.rng.choice(TEXT_REQUESTS).format(topic), excerpt
+
+
+def _list_words(text: str) -> list[str]:
+    return re.findall(r"[^\W\d]{3,}", text)
+
+
+def _truncate_at_sentence(text: str, max_characters: int) -> str:
+    """Returns the complete sentences in the first `max_characters`, without calculator markup."""
+    text = re.sub("<<|>>", " ", text.strip())[:max_characters]
+    sentences = re.match(r'.*[.!?。]"?', text, re.DOTALL)
+    return sentences[0] if sentences else text
