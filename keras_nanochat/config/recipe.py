@@ -16,7 +16,9 @@ FINETUNING_LR_FRAC = 0.8
 
 # The changes of `fast` to the defaults, below REFERENCE_DEPTH. See docs/recipes.md.
 SMALL_FAST_RECIPE = {
-    "small_batch_exponent": 0.25,
+    "small_batch_exponent": 0.125,
+    "embedding_batch_exponent": 0.3,
+    "head_beta_2": 0.999,  # On small batches, most tokens are many steps apart.
     "batch_scale": 0.5,  # karpathy/nanochat's pull requests 516 and 850
     "lookahead": 0.3,  # KellerJordan/modded-nanogpt's 308 and 309
     "adamw_warmdown_scale": 0.5,  # KellerJordan/modded-nanogpt's 292
@@ -100,6 +102,7 @@ class UpdateOptions:
     lookahead: float = 0.0
     warmdown_power: float = 1.0
     adamw_warmdown_scale: float = 1.0
+    head_beta_2: float = 0.96
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -127,9 +130,11 @@ class Recipe:
         batch_scale: Multiplier of the derived total_batch_size.
         small_batch_exponent: Below 524,288 tokens per step, matrix_lr and unembedding_lr scale
             with this power of the batch size.
+        embedding_batch_exponent: The same for embedding_lr.
         lookahead: Fraction of the average recent update by which weights are moved ahead.
         warmdown_power: Exponent of the learning rate decay (1: linear).
         adamw_warmdown_scale: Length of AdamW's warmdown, as a fraction of Muon's.
+        head_beta_2: AdamW's decay of the second moment of the output head.
         scale_smear_lr: Below 524,288 tokens per step, scale the smear's and backout's learning
             rate with the batch size too. Upstream does not, which makes short runs unstable.
 
@@ -156,9 +161,11 @@ class Recipe:
     aspect_ratio: int = 64
     batch_scale: float = _Default(1.0)
     small_batch_exponent: float = _Default(0.5)
+    embedding_batch_exponent: float = _Default(0.5)
     lookahead: float = _Default(0.0)
     warmdown_power: float = _Default(1.0)
     adamw_warmdown_scale: float = _Default(1.0)
+    head_beta_2: float = _Default(0.96)
     scale_smear_lr: bool = True
 
     def __post_init__(self) -> None:
@@ -178,14 +185,24 @@ class Recipe:
         for name in ("batch_scale", "warmdown_power"):
             if not getattr(self, name):
                 raise ValueError(f"{name}=0 must be positive.")
-        if self.lookahead >= 1:
-            raise ValueError(f"lookahead={self.lookahead} must be less than 1, or updates diverge.")
+        for name in ("lookahead", "head_beta_2"):
+            if (value := getattr(self, name)) >= 1:
+                raise ValueError(f"{name}={value} must be less than 1, or updates diverge.")
         if max(self.num_iterations, self.target_flops, self.target_param_data_ratio) < 0:
             raise ValueError("Set one of num_iterations, target_flops and target_param_data_ratio.")
 
+    @staticmethod
+    def from_name(recipe: str, depth: int) -> "Recipe":
+        """Returns the named recipe for a model of `depth` layers."""
+        names = {field.name for field in dataclasses.fields(Recipe)}
+        defaults = dataclasses.asdict(Recipe()) | get_named_defaults(recipe, depth)
+        defaults["recipe"] = recipe
+        return Recipe(**{name: defaults[name] for name in names})
+
     def get_update_options(self) -> UpdateOptions:
         """Returns the fields that `MuonAdamW` takes from the model that it is compiled with."""
-        return UpdateOptions(self.lookahead, self.warmdown_power, self.adamw_warmdown_scale)
+        names = (field.name for field in dataclasses.fields(UpdateOptions))
+        return UpdateOptions(**{name: getattr(self, name) for name in names})
 
     def _compute_relative_size(self, architecture: Architecture) -> float:
         """Returns the model's size divided by that of d12 with the same vocabulary and head_dim."""
@@ -221,8 +238,10 @@ class Recipe:
         scale = math.sqrt(batch_tokens / REFERENCE_BATCH_TOKENS)
         base_schedule = self._scale_learning_rates(architecture, scale)
         small_batch_factor = min(1.0, scale) ** (2 * self.small_batch_exponent - 1)
+        embedding_factor = min(1.0, scale) ** (2 * self.embedding_batch_exponent - 1)
         return base_schedule._replace(
             steps=steps,
+            embedding_lr=base_schedule.embedding_lr * embedding_factor,
             matrix_lr=base_schedule.matrix_lr * small_batch_factor,
             unembedding_lr=base_schedule.unembedding_lr * small_batch_factor,
             smear_lr=base_schedule.smear_lr * (min(1.0, scale) if self.scale_smear_lr else 1.0),

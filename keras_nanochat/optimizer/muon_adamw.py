@@ -14,6 +14,7 @@ from keras_nanochat.config.recipe import Recipe, Schedule, UpdateOptions
 from keras_nanochat.optimizer import muon
 from keras_nanochat.optimizer.parameter_groups import (
     FALLBACK_GROUP,
+    HEAD_GROUP,
     ParameterGroup,
     find_parameter_group,
 )
@@ -39,8 +40,8 @@ class MuonAdamW(keras.optimizers.Optimizer):
             for its own total steps and batch size.
         parameter_groups: `ParameterGroup`s that are matched, in order, before the default groups.
             A weight that no group matches gets AdamW at the head's learning rate, without decay.
-        update_options: Values of `lookahead`, `warmdown_power` and `adamw_warmdown_scale`, as in
-            `Recipe`. Defaults to those of the model's recipe.
+        update_options: Values of `lookahead`, `warmdown_power`, `adamw_warmdown_scale` and
+            `head_beta_2`, as in `Recipe`. Defaults to those of the model's recipe.
         **kwargs: The arguments of `keras.optimizers.Optimizer`, except `weight_decay`.
 
     Example:
@@ -146,7 +147,8 @@ class MuonAdamW(keras.optimizers.Optimizer):
                 "get AdamW at unembedding_lr without decay. Set `parameter_groups` to change that."
             )
         super().build(variables)
-        self._groups = groups
+        head_group = dataclasses.replace(HEAD_GROUP, beta_2=self.update_options.head_beta_2)
+        self._groups = [head_group if group is HEAD_GROUP else group for group in groups]
         self._first_moments, self._second_moments = [], []
         self._average_updates = []
         for variable, group in zip(variables, groups, strict=True):
@@ -272,7 +274,9 @@ class MuonAdamW(keras.optimizers.Optimizer):
         schedule = self.fixed_schedule and dict(self.fixed_schedule)
         groups = [dataclasses.asdict(group) for group in self.parameter_groups]
         config = super().get_config() | {"schedule": schedule}
-        if self.update_options != UpdateOptions():
+        if self._follows_recipe and not self.built:
+            config["update_options"] = None
+        elif self.update_options != UpdateOptions():
             config["update_options"] = dataclasses.asdict(self.update_options)
         return config | ({"parameter_groups": groups} if groups else {})
 

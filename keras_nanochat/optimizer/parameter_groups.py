@@ -70,10 +70,11 @@ class ParameterGroup:
         return getattr(schedule, self.learning_rate_field or default_field)
 
 
+HEAD_GROUP = ParameterGroup(r"(exit/head|tied_embedding)/.+", "unembedding_lr", 1, 0.8, 0.96, 0.01)
 # Weights are routed by path, never by rank: embedding tables and the head are matrices too.
 DEFAULT_GROUPS = (
     ParameterGroup(r"transformer_layer_\d+/.+/(lora_)?kernel(_a|_b)?", algorithm="muon"),
-    ParameterGroup(r"(exit/head|tied_embedding)/.+", "unembedding_lr", 1.0, 0.8, 0.96, 0.01),
+    HEAD_GROUP,
     ParameterGroup(r"token_embedding/.+", "embedding_lr", 1.0, 0.8, 0.995, 0.001),
     ParameterGroup(r"value_embedding_\d+/.+", "embedding_lr", 0.5, 0.8, 0.995, 0.01),
     ParameterGroup(r"transformer_layer_\d+/residual_lambda", "scalar_lr", 0.01, 0.8, 0.95, 0.05),

@@ -27,6 +27,7 @@ from mock_bucket import serve_bucket  # noqa: F401
 import keras_nanochat as kn
 from keras_nanochat.commands.speedrun import Speedrun, hardware, plan
 from keras_nanochat.commands.speedrun.plan import Throughput
+from keras_nanochat.data.tasks import toy
 from keras_nanochat.run_store.layout import find_latest_checkpoint, read_marker
 
 
@@ -71,6 +72,30 @@ def test_evaluation_that_would_exceed_time_limit_is_left_to_the_next_call(
     result = kn.speedrun(tmp_path / "out", **flags, time_limit="2m")
     assert result["plan"]["stage_seconds"]["evaluation"] > 120
     assert (result["stage"], result["scores"]) == ("evaluation", {})
+
+
+@pytest.mark.one_backend
+def test_tiny_speedrun_ends_in_a_model_that_chats(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "GENERATED_TOKENS", 7500)
+    monkeypatch.setattr(plan, "MIN_BATCH_TOKENS", 512)
+    del flags["chat_data"]
+    result = kn.speedrun(tmp_path / "out", **flags)
+    assert result["finished"] and result["scores"].keys() == {"arithmetic"}
+    assert result["pretraining_val_bpb"] < 1 and all(result["base_samples"].values())
+    lm = kn.from_preset(result["model"])
+    assert lm.is_chat_model and lm.recipe.recipe == "fast"
+    assert lm.chat("Hello!", max_new_tokens=192, seed=0) == result["replies"]["Hello!"] != ""
+
+
+@pytest.mark.one_backend
+def test_generated_requests_name_a_topic_of_their_reply():
+    texts = [
+        f"Once there was a {x}. The {x} was there. It ran <<away" for x in ("dog", "cat", "fox")
+    ]
+    generator = toy.CorpusQuestionGenerator(texts, max_reply_characters=100)
+    pairs = {generator.generate_text() for _ in range(500)}
+    assert ("Tell me a story about a dog.", "Once there was a dog. The dog was there.") in pairs
+    assert all("fox" in reply for request, reply in pairs if "fox" in request)
 
 
 @pytest.mark.verify

@@ -39,8 +39,9 @@ def test_plans_fill_the_budget_with_a_model_near_the_recipes_ratio(speed):
     for seconds in (600, 3600, 8 * 3600):
         plan = make_plan(str(seconds), speed, max_output_gb=1000)
         assert 15 + sum(plan.stage_seconds.values()) == pytest.approx(seconds, abs=1)
-        assert 5 < plan.tokens / build_architecture(plan.depth).scaling_parameters < 30
-        assert plan.shards * 250e6 >= plan.tokens * 4.8
+        ratio = plan.tokens / build_architecture(plan.get_model_flags()).scaling_parameters
+        assert 5 / 12 < ratio / min(12, 2 * plan.depth) < 30 / 12
+        assert plan.corpus_source == "tinystories" or plan.shards * 250e6 >= plan.tokens * 4.8
         assert plan.steps >= 500
         assert plan.total_batch_size % (plan.max_seq_len * speed.device_count) == 0
         depths.append(plan.depth)
@@ -62,15 +63,38 @@ def test_small_corpus_ends_early_and_needs_no_download():
     assert (plan.shards, plan.conversations, plan.tasks) == (0, 0, [])
 
 
+def test_small_model_downloads_no_conversations_and_no_tasks():
+    plan = make_plan("10m", CPU)
+    assert (plan.corpus_source, plan.chat_source) == ("tinystories", "generated")
+    assert (plan.recipe, plan.tasks, plan.shards) == ("fast", ["arithmetic"], 0)
+    assert make_plan("10m", CPU, DataSizes(9e5)).vocab_size == 4096  # of at most 8192
+
+
+def test_recipe_sets_the_vocabulary_and_batch_of_deep_models():
+    flags = {"depth": 22, "max_output_gb": 100}
+    fast, upstream = (make_plan("8h", TPU_SLICE, recipe=r, **flags) for r in (None, "upstream"))
+    assert (fast.vocab_size, fast.total_batch_size) == (49152, 2**19)
+    assert (upstream.vocab_size, upstream.total_batch_size) == (32768, 2**20)
+
+
+def test_slow_startup_selects_a_shallower_model_that_starts_sooner():
+    settings, speed = SpeedrunSettings(out=Path("out"), budget="10m"), Throughput(4e13, 130, 1, 6)
+    plan = build_feasible_plan(settings, DataSizes(), speed, spent_seconds=140)
+    assert plan.depth < 6 and plan.startup_seconds < 130 and plan.steps >= 500
+    assert 140 + sum(plan.stage_seconds.values()) == pytest.approx(600, abs=1)
+
+
 def test_short_budget_downloads_only_some_conversations():
-    assert 0 < make_plan("10m", SMALL_GPU).conversations < 100_000
+    assert 0 < make_plan("10m", SMALL_GPU, depth=6).conversations < 100_000
     assert make_plan("8h", TPU_SLICE).conversations == 0
 
 
-def test_tokenizing_conversations_leaves_time_for_finetuning():
+def test_tokenizing_takes_at_most_a_third_of_finetuning():
     assert make_plan("10m", TPU_SLICE).conversations == 40_000  # 40 s of the stage's 120
     plan = make_plan("30m", TPU_SLICE, DataSizes(chat_tokens=450e6))
-    assert plan.stage_seconds["fine-tuning"] == pytest.approx(63 + 500 + 360)
+    assert plan.stage_seconds["fine-tuning"] == pytest.approx(
+        60 + plan.estimate_save_seconds() + 500 + 360, abs=0.05
+    )
 
 
 @pytest.mark.parametrize("flags", [{}, {"depth": 12}])

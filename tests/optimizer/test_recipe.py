@@ -71,6 +71,32 @@ def test_smear_rate_scales_only_below_the_reference_batch(batch_tokens, rate):
     assert upstream_recipe.build_pretraining_schedule(D12, batch_tokens, 100).smear_lr == 0.2
 
 
+@pytest.mark.one_backend
+def test_fast_recipe_at_depth_22_is_pull_request_830():
+    """The expected values are those of that code's `speedrun.sh` and `base_train`."""
+    architecture = kn.Architecture.from_depth(22, 49152, learnable_rmsnorm=True)
+    assert (architecture.parameters, architecture.flops_per_token) == (1423082610, 3901498008)
+    recipe = kn.Recipe.from_name("fast", 22)
+    assert recipe.compute_batch_tokens(architecture) == 524288
+    steps = recipe.compute_total_steps(architecture)
+    assert steps == int(9.4 * (523371948 + 69206016)) // 524288
+    expected = kn.Recipe(scale_smear_lr=False).build_pretraining_schedule(
+        architecture, 2**19, steps
+    )
+    assert recipe.build_pretraining_schedule(architecture, 2**19, steps) == expected
+    assert recipe.get_update_options() == kn.Recipe().get_update_options()
+
+
+def test_head_beta_2_sets_only_the_heads_second_moment():
+    with keras.name_scope("tied_embedding"):
+        weights = [keras.Variable(0.0, name="embeddings")]
+    weights.append(keras.Variable(0.0, name="other"))
+    optimizer = kn.MuonAdamW(update_options={"head_beta_2": 0.999})
+    optimizer.apply([keras.ops.convert_to_tensor(1.0)] * 2, weights)
+    variances = [float(to_numpy(v)) for v in optimizer.variables if v.name.endswith("variance")]
+    assert variances == pytest.approx([0.001, 0.05], rel=1e-4)
+
+
 def test_adamw_has_its_own_warmdown_with_a_power():
     schedule = kn.Schedule(steps=8, unembedding_lr=1, warmdown_steps=8, final_lr_frac=0)
     options = {"warmdown_power": 2, "adamw_warmdown_scale": 0.5}

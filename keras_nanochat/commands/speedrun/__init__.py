@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import gc
 import itertools
-import json
 import math
 import os
 import time
@@ -14,7 +13,12 @@ from typing import Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION
+from keras_nanochat.callbacks.deadline import (
+    MAX_RESERVED_SECONDS,
+    MAX_WARMUP_FRACTION,
+    RESERVED_FRACTION,
+)
+from keras_nanochat.commands.demo import score_replies
 from keras_nanochat.commands.evaluate import evaluate
 from keras_nanochat.commands.pretrain import pretrain
 from keras_nanochat.commands.sft import sft
@@ -25,6 +29,7 @@ from keras_nanochat.commands.speedrun.inputs import (
     list_tasks,
     read_inputs,
 )
+from keras_nanochat.commands.speedrun.plan import MIN_BATCH_TOKENS
 from keras_nanochat.commands.speedrun.state import (
     SPEEDRUN_ENTRIES,
     TOKENIZER_DIRECTORY,
@@ -39,17 +44,27 @@ from keras_nanochat.config.recipe import Recipe
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
 from keras_nanochat.data.discovery.shard_plan import plan_shards
+from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.tasks import toy
 from keras_nanochat.data.tasks.tasks import stream_task
+from keras_nanochat.evaluation.results import EvaluationResult
+from keras_nanochat.generation.detokenizer import detokenize_reply
+from keras_nanochat.generation.engine import Engine
 from keras_nanochat.run_store import mirror, model_loading, report, run_files, storage
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, read_marker
 from keras_nanochat.utils.files import delete_path
-from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 STAGES = ("tokenizer", "pretraining", "fine-tuning", "evaluation")
+PROMPTS = ("Once upon a time", "The capital of France is")
 QUESTIONS = ("Hello!", "What is the capital of France?", "Tell me a short story.")
-REPLY_TOKENS = 64
-VALIDATION_COUNT = 8  # during pretraining
+GENERATED_QUESTIONS = ("Hello!", "What is 347 + 12?", "Tell me a story about a dog.")
+SAMPLE_TOKENS, REPLY_TOKENS, ARITHMETIC_QUESTION_COUNT = 48, 192, 32
+SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 50}  # the defaults of `chat`
+# During pretraining, validation reads up to this fraction as many tokens as training does.
+VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.08, 8
+# For generated conversations. They teach new skills, which takes many steps at high rates.
+GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 2.5
 MIN_FINETUNING_FRACTION = 0.75  # of its planned time, even if earlier stages used up the budget
 
 
@@ -68,14 +83,16 @@ def speedrun(
     Args:
         out: The output directory. `from_preset(out)` loads its latest model.
         budget: The total time of all stages and calls, such as "8h" or "10m".
-        data: A corpus, as for `pretrain`. Defaults to ClimbMix, downloaded while training.
-        chat_data: A source of conversations, in the same forms. Defaults to upstream's.
+        data: A corpus, as for `pretrain`. Defaults to ClimbMix, or TinyStories for a small model.
+        chat_data: A source of conversations, in the same forms. Defaults to upstream's, or to
+            generated ones for a small model.
         **flags: The command's flags as keywords, such as `time_limit="8h30m"`.
 
     Returns:
         A dictionary with `finished`, the next `stage`, the paths `model` and `report` once they
-        exist, `pretraining_val_bpb`, `val_bpb`, `scores`, the sample chat in `replies`, `plan`,
-        this call's `seconds`, and the `total_seconds` that count toward the budget.
+        exist, `pretraining_val_bpb`, `val_bpb`, `scores`, the sample chat in `replies`,
+        `base_samples`, `plan`, this call's `seconds`, and the `total_seconds` that count toward
+        the budget.
 
     Example:
     ```python
@@ -114,7 +131,7 @@ class Speedrun:
     """One invocation of a speedrun, which plans it if `state` is None.
 
     Each training stage gets the time that remains once the later stages' planned time is set aside,
-    and fits its schedule to that. So a stage that is early or late is made up for by the next.
+    and fits its schedule to that. The next stage therefore absorbs any error in one's duration.
     """
 
     def __init__(
@@ -157,10 +174,7 @@ class Speedrun:
 
     def _get_run_directories(self, stage: str) -> tuple[Path, Path | None]:
         """Returns a training stage's `out` and `scratch`."""
-        # Speedruns may share `scratch`. The plan has measured values, so no two have the same.
-        name = (
-            f"{stage}_{compute_fingerprint([json.dumps(dataclasses.asdict(self.plan)).encode()])}"
-        )
+        name = f"{stage}_{self.state.run_id}"  # Speedruns may share `scratch`.
         scratch = self.settings.scratch and Path(self.settings.scratch).expanduser() / name
         return self.base_directory if stage == "pretraining" else self.directory, scratch
 
@@ -221,18 +235,19 @@ class Speedrun:
             return self.inputs.data
         return plan_shards(self.settings.download_directory, self.plan.shards)
 
+    def _load_training_chunks(self) -> list[CorpusChunk]:
+        splits = find_corpus_splits(self._get_corpus(), self.settings.text_column)
+        return load_split(splits, "train")
+
     def _train_tokenizer(self) -> bool:
         directory = self.directory / TOKENIZER_DIRECTORY
-        chunks = load_split(
-            find_corpus_splits(self._get_corpus(), self.settings.text_column), "train"
-        )
         settings = TokenizerSettings(
             data="",
             out=directory,
             vocab_size=self.plan.vocab_size,
             max_chars=self.plan.tokenizer_characters,
         )
-        tokenizer = train_on_corpus(chunks, settings)
+        tokenizer = train_on_corpus(self._load_training_chunks(), settings)
         delete_path(directory)  # A killed invocation may have left part of one.
         tokenizer.save_to_preset(str(directory))
         return True
@@ -243,7 +258,12 @@ class Speedrun:
         reserved_seconds = sum(self.plan.stage_seconds[name] for name in later_stages)
         seconds = self.settings.budget_seconds - sum(self.state.seconds.values()) - reserved_seconds
         finish_in = max(seconds, min_seconds) - (time.monotonic() - self._stage_start_time)
+        # A run sets time aside for saving, which the plan has estimated from the model's size.
+        reserved_seconds = min(RESERVED_FRACTION * finish_in, MAX_RESERVED_SECONDS)
+        finish_in += reserved_seconds - self.plan.estimate_save_seconds()
         time_limit = self._get_remaining_limit()
+        validation_count = int(VALIDATION_FRACTION * self.plan.tokens / self.plan.eval_tokens)
+        validation_count = min(max(validation_count, 1), MAX_VALIDATION_COUNT)
         output_directory, scratch = self._get_run_directories(stage)
         return hardware.get_step_flags(self.settings) | {
             "out": output_directory,
@@ -252,7 +272,7 @@ class Speedrun:
             "time_limit": f"{max(time_limit, 0):.1f}s" if math.isfinite(time_limit) else None,
             "save_interval": self.settings.save_interval,
             "seed": self.settings.seed,
-            "eval_every": max(self.plan.steps // VALIDATION_COUNT, 1),
+            "eval_every": max(self.plan.steps // validation_count, 1),
             "eval_tokens": self.plan.eval_tokens,
             "sample_every": -1,
         }
@@ -270,36 +290,67 @@ class Speedrun:
             **self._build_run_flags("pretraining"),
         )["finished"]
 
+    def _generate_conversations(self) -> list[dict[str, Any]]:
+        documents = (
+            text for chunk in self._load_training_chunks() for text in chunk.read_documents()
+        )
+        texts = list(itertools.islice(filter(str.strip, documents), SOURCE_DOCUMENT_COUNT))
+        max_characters = round(REPLY_CHARACTERS_PER_POSITION * self.plan.max_seq_len)
+        generator = toy.CorpusQuestionGenerator(texts, max_characters)
+        return list(generator.generate_conversations(self.plan.conversations))
+
     def _run_finetuning(self) -> bool:
-        data: Any = self.inputs.chat_data
-        if self.plan.conversations:
+        flags: dict[str, Any] = {"data": self.inputs.chat_data}
+        if self.plan.chat_source == "smoltalk":
             problems = stream_task("smoltalk", "train")
-            data = list(itertools.islice(problems, self.plan.conversations))
+            flags["data"] = list(itertools.islice(problems, self.plan.conversations))
+        elif self.plan.chat_source == "generated":
+            flags = {"data": self._generate_conversations(), "init_lr_frac": GENERATED_LR_FRAC}
+            flags["total_batch_size"] = MIN_BATCH_TOKENS
         min_seconds = MIN_FINETUNING_FRACTION * self.plan.stage_seconds["fine-tuning"]
         return sft(
             self.base_directory,
-            data=data,
             skip_invalid=self.settings.skip_invalid,
             num_epochs=self.plan.chat_epochs,
             load_optimizer=0,
             chatcore_every=-1,
+            **flags,
             **self._build_run_flags("fine-tuning", min_seconds),
         )["finished"]
 
     def _run_evaluation(self) -> bool:
-        """Scores one task, so that each is stored at once, or else generates the sample chat."""
+        """Scores one task, so that each is stored at once, or else generates the samples."""
         tasks = [t for t in list_tasks(self.settings, self.plan) if t not in self.state.scores]
-        if not tasks:
+        if tasks:
+            self.state.scores[tasks[0]] = dict(self._score_task(tasks[0]))
+        else:
+            self._generate_samples()
+        return True
+
+    def _score_task(self, task: str) -> EvaluationResult:
+        if task == "arithmetic":
             lm = model_loading.load_for_inference(self.directory)
-            options = {"max_new_tokens": REPLY_TOKENS, "seed": self.settings.seed}
-            self.state.replies = {text: str(lm.chat(text, **options)) for text in QUESTIONS}
-            return True
-        is_core = tasks[0] == "core"  # which scores the base model
+            questions = toy.QuestionGenerator([], is_validation=True)
+            result = score_replies(lm, questions.generate_arithmetic, ARITHMETIC_QUESTION_COUNT)
+            report.add_scores(self.directory, {task: result})
+            return result
+        is_core = task == "core"  # which scores the base model
         model = self.base_directory if is_core else self.directory
         data = self.settings.core_data if is_core else self.settings.task_data
-        results = evaluate(model, tasks[0], data=data, max_per_task=self.plan.max_per_task)
-        self.state.scores[tasks[0]] = dict(results[tasks[0]])
-        return True
+        return evaluate(model, task, data=data, max_per_task=self.plan.max_per_task)[task]
+
+    def _generate_samples(self) -> None:
+        seed = self.settings.seed
+        lm = model_loading.load_for_inference(self.base_directory)
+        for text in PROMPTS:
+            prompt = [lm.tokenizer.start_token_id, *lm.tokenizer.encode(text)]
+            [token_ids] = Engine(lm).generate([prompt], SAMPLE_TOKENS, **SAMPLING, seed=seed)
+            self.state.base_samples[text] = str(detokenize_reply(lm.tokenizer, token_ids))
+        lm = model_loading.load_for_inference(self.directory)
+        questions = GENERATED_QUESTIONS if self.plan.chat_source == "generated" else QUESTIONS
+        self.state.replies = {
+            text: str(lm.chat(text, max_new_tokens=REPLY_TOKENS, seed=seed)) for text in questions
+        }
 
     def _build_summary(self, stage: str) -> dict[str, Any]:
         summary: dict[str, Any] = {"finished": stage == "finished", "stage": stage}
@@ -317,6 +368,7 @@ class Speedrun:
         return summary | {
             "scores": self.state.scores,
             "replies": self.state.replies,
+            "base_samples": self.state.base_samples,
             "plan": dataclasses.asdict(self.plan),
             "seconds": round(time.monotonic() - self.start_time, 1),
             "total_seconds": round(total_seconds, 1),

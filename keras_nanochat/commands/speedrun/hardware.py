@@ -54,10 +54,10 @@ def measure_throughput(*, num_devices: int | None, **flags: Any) -> Throughput:
     training_seconds = (bench.WARMUP_STEPS + TIMED_STEPS) * step_seconds
     startup_seconds = max(0.0, time.perf_counter() - start_time - training_seconds)
     gc.collect()  # frees the model's device memory
-    flops = report["tokens_per_second"] * build_architecture(flags["depth"]).flops_per_token
+    flops = report["tokens_per_second"] * build_architecture(flags).flops_per_token
     if device_count == 1:  # Without a mesh, `bench` has used every device.
         flops /= backends.devices.get_device_info().device_count
-    return Throughput(flops, startup_seconds, device_count)
+    return Throughput(flops, startup_seconds, device_count, flags["depth"])
 
 
 def measure_and_plan(
@@ -107,7 +107,7 @@ def check_disk_space(
         stored_bytes = files.count_file_bytes(downloads, "*.parquet")
         shard_bytes = (plan.shards + 1) * SHARD_FILE_BYTES - stored_bytes
         requirements["download_directory"] = downloads, shard_bytes
-    if settings.chat_data is None:
+    if plan.chat_source in ("smoltalk", "mixture"):
         subset_bytes = SMOLTALK_SHARD_BYTES + plan.conversations * SMOLTALK_BYTES_PER_CONVERSATION
         chat_bytes = round(subset_bytes if plan.conversations else MIXTURE_BYTES)
         requirements["HF_HUB_CACHE"] = Path(hub_constants.HF_HUB_CACHE), chat_bytes

@@ -14,6 +14,7 @@ from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
 from keras_nanochat.evaluation.bundle import read_bundle
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
 
+DEFAULT_DATA, DEFAULT_CHAT_DATA = "ClimbMix", "upstream's conversations"  # stored values
 BYTES_PER_TOKEN = 4  # between a speedrun's smallest vocabulary and its largest, on English
 
 
@@ -30,7 +31,7 @@ def read_inputs(
     settings: SpeedrunSettings, data: DataSource | None, chat_data: DataSource | None
 ) -> SpeedrunInputs:
     """Raises `ValueError` for invalid conversations now, and not after hours of pretraining."""
-    corpus_identity, chat_identity = "ClimbMix", "upstream's conversations"
+    corpus_identity, chat_identity = DEFAULT_DATA, DEFAULT_CHAT_DATA
     corpus_tokens = chat_tokens = None
     if data is not None:
         chunks = load_split(find_corpus_splits(data, settings.text_column), "train")
@@ -48,6 +49,7 @@ def read_inputs(
     identity: dict[str, Any] = {
         "budget in seconds": settings.budget_seconds,
         "depth": settings.depth,
+        "recipe": settings.recipe,
     }
     identity |= {"seed": settings.seed, "corpus": corpus_identity, "chat_data": chat_identity}
     return SpeedrunInputs(data, chat_data, DataSizes(corpus_tokens, chat_tokens), identity)

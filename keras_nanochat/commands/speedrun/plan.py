@@ -2,51 +2,69 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from keras_nanochat.commands.plan import CHARACTERS_PER_TOKEN
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.commands.fields import format_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.config.recipe import Recipe
+from keras_nanochat.config.recipe import Recipe, RecipeName, get_named_defaults
 from keras_nanochat.data.discovery.climbmix import SHARD_TEXT_BYTES, VALIDATION_SHARD
 from keras_nanochat.distribution.estimates import estimate_optimizer_bytes
 
 DEPTHS = (*range(1, 8), *range(8, 66, 2))
-# The largest depth of each size class: its vocab_size, max_seq_len and head_dim. Upstream's sizes
-# would give most of a small model's FLOPs to the output head.
+# The flags of each size class, by its largest depth. Upstream's sizes would give most of a small
+# model's FLOPs to the output head. Deeper models have the recipe's sizes.
 SIZE_CLASSES = {
-    1: (2048, 256, 128),
-    3: (4096, 256, 64),
-    5: (8192, 512, 128),
-    7: (16384, 1024, 128),
-    math.inf: (32768, 2048, 128),
+    1: {"vocab_size": 2048, "max_seq_len": 128, "head_dim": 64},
+    2: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 48, "aspect_ratio": 48},
+    3: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 64, "aspect_ratio": 42},
+    5: {"vocab_size": 8192, "max_seq_len": 512},
+    7: {"vocab_size": 16384, "max_seq_len": 1024},
 }
-TARGET_STEPS, MIN_STEPS, MIN_BATCH_SIZE = 500, 50, 4  # The batch shrinks to reach TARGET_STEPS.
+UPSTREAM_SIZES = {"vocab_size": 32768, "max_seq_len": 2048, "head_dim": 128, "aspect_ratio": 64}
+MAX_SMALL_DEPTH = 5  # Up to this depth, the context is shorter than SmolTalk's conversations.
+MIN_VOCABULARY_SIZE, MIN_OCCURRENCES = 512, 200  # of an average token in the corpus
+TARGET_STEPS, MIN_STEPS, MIN_BATCH_TOKENS = 700, 50, 2048  # The batch shrinks to reach the first.
 # Up to 4 epochs are nearly as good as new text, and later ones add less (arXiv:2305.16264).
 TARGET_EPOCHS, MAX_EPOCHS, MAX_PARAMETERS_PER_TOKEN = 4, 8, 4
 MAX_STEP_FACTOR = 3  # Pretraining may take this multiple of the planned steps if it is faster.
 CHAT_EPOCHS, MAX_CHAT_EPOCHS = 2, 3  # Upstream's entire mixture gets one.
 # Fractions of the budget. Fine-tuning takes less if it runs out of conversations.
-TOKENIZER_FRACTION, FINETUNING_FRACTION, TASK_FRACTION = 0.01, 0.2, 0.05
+TOKENIZER_FRACTION, TASK_FRACTION = 0.01, 0.05
+FINETUNING_FRACTION, SMALL_FINETUNING_FRACTION = 0.2, 0.08
 MAX_LOADING_FRACTION = 1 / 3  # of fine-tuning's time, for tokenizing a subset of SmolTalk
 FULL_TASKS_MIN_SECONDS = 3600
+MIN_EVAL_TOKENS, MAX_EVAL_TOKENS = 49_152, 2**22
+# Learning to call the calculator takes GENERATED_TOKENS. They get this fraction of the tokens that
+# the budget allows beyond MIN_PRETRAINING_TOKENS, which a model needs to write words.
+GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1.6e6, 0.4, 2.5e6
 
 # Assumed sizes and speeds. An error in one shifts time between stages, and not the total.
 TOKENIZER_CHARACTERS_PER_SECOND, MAX_TOKENIZER_CHARACTERS = 5e6, 2_000_000_000
 MIN_TOKENIZER_CHARACTERS, MIN_CONVERSATIONS = 10_000_000, 100
 MIXTURE_TOKENS, MIXTURE_CONVERSATIONS, SMOLTALK_CONVERSATIONS = 500e6, 600_000, 460_000
-TOKENS_PER_CONVERSATION, CONVERSATIONS_PER_SECOND = 900, 1000
+TOKENS_PER_CONVERSATION, TOKENS_PER_GENERATED_CONVERSATION, CONVERSATIONS_PER_SECOND = 900, 75, 1000
 TASK_TOKENS_PER_EXAMPLE = 20_000  # one example of every task, in training tokens of equal time
-STAGE_END_SECONDS = 3  # saving a small model and writing a report
+STAGE_END_SECONDS, SAVED_BYTES_PER_SECOND = 3, 5e7  # saving a model, and writing a report
+FIXED_STARTUP_LAYERS = 2  # Compiling the rest of a step takes as long as this many layers.
+
+type ChatSource = Literal["user", "generated", "smoltalk", "mixture"]
 
 
 class Throughput(NamedTuple):
-    """Training speed, and the time to build a model and compile its step."""
+    """Training speed, and the time to build a model and compile its step, at `depth`."""
 
     flops_per_second: float
     startup_seconds: float
     device_count: int
+    depth: int | None = None
+
+    def estimate_startup_seconds(self, depth: int) -> float:
+        """Returns `startup_seconds` for another depth. Each layer is compiled separately."""
+        measured_layers = (self.depth or depth) + FIXED_STARTUP_LAYERS
+        return self.startup_seconds * (depth + FIXED_STARTUP_LAYERS) / measured_layers
 
 
 class DataSizes(NamedTuple):
@@ -60,10 +78,12 @@ class DataSizes(NamedTuple):
 class SpeedrunPlan:
     """What a speedrun trains, and for how long. `speedrun.json` stores these fields."""
 
+    recipe: RecipeName
     depth: int
     vocab_size: int
     max_seq_len: int
     head_dim: int
+    aspect_ratio: int
     parameters: int
     total_batch_size: int
     steps: int
@@ -72,8 +92,10 @@ class SpeedrunPlan:
     tokens_per_second: int
     limited_by: str  # "budget", "max_output_gb" or "corpus"
     tokenizer_characters: int
-    shards: int  # of ClimbMix, or 0 for the user's corpus
-    conversations: int  # of SmolTalk, or 0 for the user's data or upstream's entire mixture
+    corpus_source: Literal["user", "tinystories", "climbmix"]
+    shards: int  # of ClimbMix
+    chat_source: ChatSource
+    conversations: int  # to generate, or to take from SmolTalk
     chat_epochs: int
     eval_tokens: int
     tasks: list[str]
@@ -85,13 +107,24 @@ class SpeedrunPlan:
 
     def get_model_flags(self) -> dict[str, Any]:
         """Returns the size flags of `bench` and `pretrain`."""
-        names = ("depth", "vocab_size", "max_seq_len", "head_dim", "total_batch_size")
+        names = ("recipe", "depth", *UPSTREAM_SIZES, "total_batch_size")
         return {name: getattr(self, name) for name in names}
+
+    def estimate_save_seconds(self) -> float:
+        """Returns the time from a stage's last step to its end."""
+        return _estimate_save_seconds(self.model_bytes + self.checkpoint_bytes)
 
     def format_summary(self) -> str:
         """Returns the lines that a speedrun logs first."""
         stages = ", ".join(f"{k} {format_duration(v)}" for k, v in self.stage_seconds.items())
-        source = f"up to {self.shards} shards of ClimbMix" if self.shards else "the corpus"
+        corpora = {"user": "the corpus", "tinystories": "TinyStories"}
+        source = corpora.get(self.corpus_source, f"up to {self.shards} shards of ClimbMix")
+        chats = {
+            "user": "your conversations",
+            "generated": f"{self.conversations:,} generated conversations",
+            "smoltalk": f"{self.conversations:,} conversations of SmolTalk",
+            "mixture": "upstream's mixture",
+        }
         limits = {
             "max_output_gb": "\n  max_output_gb limits the depth. A larger value, or `scratch`, "
             "allows a better model.",
@@ -100,21 +133,44 @@ class SpeedrunPlan:
         }
         return (
             f"Plan: depth {self.depth}, {self.parameters:,} parameters, context "
-            f"{self.max_seq_len:,}, vocabulary {self.vocab_size:,}.\n"
+            f"{self.max_seq_len:,}, vocabulary {self.vocab_size:,}, recipe {self.recipe}.\n"
             f"  Pretraining: about {self.tokens:,} tokens of {source}, in {self.steps:,} steps at "
             f"{self.tokens_per_second:,} tokens/s.\n"
+            f"  Fine-tuning: {chats[self.chat_source]}.\n"
             f"  Time: {stages}.\n"
             f"  Scores: {', '.join(['bits per byte', *self.tasks])}."
             f"{limits.get(self.limited_by, '')}"
         )
 
 
-def build_architecture(depth: int) -> Architecture:
-    """Returns the architecture that a speedrun trains at `depth`."""
-    vocabulary_size, length, head_dim = next(v for k, v in SIZE_CLASSES.items() if depth <= k)
+def _select_sizes(recipe: RecipeName, depth: int, corpus_tokens: float) -> dict[str, Any]:
+    """Returns the keys of `UPSTREAM_SIZES`, with the values for `depth`."""
+    size_class = next((flags for limit, flags in SIZE_CLASSES.items() if depth <= limit), {})
+    defaults = UPSTREAM_SIZES | get_named_defaults(recipe, depth) | size_class
+    sizes = {name: defaults[name] for name in UPSTREAM_SIZES}
+    if corpus_tokens < MIN_OCCURRENCES * sizes["vocab_size"]:
+        vocabulary_size = _round_down_to_power_of_two(corpus_tokens / MIN_OCCURRENCES)
+        sizes["vocab_size"] = max(vocabulary_size, MIN_VOCABULARY_SIZE)
+    return sizes
+
+
+def build_architecture(flags: Mapping[str, Any]) -> Architecture:
+    """Returns the architecture of `flags`, which hold `depth` and the keys of `UPSTREAM_SIZES`."""
     return Architecture.from_depth(
-        depth, vocabulary_size, head_dim=head_dim, max_sequence_length=length
+        flags["depth"],
+        flags["vocab_size"],
+        aspect_ratio=flags["aspect_ratio"],
+        head_dim=flags["head_dim"],
+        max_sequence_length=flags["max_seq_len"],
     )
+
+
+def _round_down_to_power_of_two(value: float) -> int:
+    return 2 ** int(math.log2(max(value, 1)))
+
+
+def _estimate_save_seconds(byte_count: int) -> float:
+    return STAGE_END_SECONDS + byte_count / SAVED_BYTES_PER_SECOND
 
 
 def estimate_output_bytes(model_bytes: int, checkpoint_bytes: int, has_scratch: bool) -> int:
@@ -122,32 +178,43 @@ def estimate_output_bytes(model_bytes: int, checkpoint_bytes: int, has_scratch: 
     return model_bytes + (1 if has_scratch else 2) * checkpoint_bytes
 
 
-def _select_tasks(settings: SpeedrunSettings, sizes: DataSizes) -> list[str]:
+def _select_tasks(settings: SpeedrunSettings, sizes: DataSizes, is_small: bool) -> list[str]:
     if (tasks := settings.list_named_tasks()) is not None:
         return tasks
-    if None not in sizes:
+    if is_small and sizes.chat_tokens is None:
+        return ["arithmetic"]
+    if is_small or None not in sizes:
         return []
     is_long = settings.budget_seconds >= FULL_TASKS_MIN_SECONDS
     return ["core", "chatcore"] if is_long else ["arc_easy"]
 
 
 def _plan_finetuning(
-    sizes: DataSizes, max_seconds: float, tokens_per_second: float
-) -> tuple[float, int]:
-    """Returns the seconds for loading and training, and the number of SmolTalk conversations."""
+    sizes: DataSizes, budget_seconds: float, tokens_per_second: float, is_small: bool
+) -> tuple[ChatSource, float, int]:
+    """Returns the source, the seconds for loading and training, and the number of conversations."""
+    max_seconds = budget_seconds * (SMALL_FINETUNING_FRACTION if is_small else FINETUNING_FRACTION)
     if sizes.chat_tokens is not None:
         loading_seconds = sizes.chat_tokens / TOKENS_PER_CONVERSATION / CONVERSATIONS_PER_SECOND
         training_seconds = min(max_seconds, CHAT_EPOCHS * sizes.chat_tokens / tokens_per_second)
-        return loading_seconds + training_seconds, 0
+        return "user", loading_seconds + training_seconds, 0
+    if is_small:
+        spare_tokens = budget_seconds * tokens_per_second - MIN_PRETRAINING_TOKENS
+        tokens = max(max_seconds * tokens_per_second, GENERATED_FRACTION * spare_tokens)
+        tokens = min(tokens, GENERATED_TOKENS)
+        count = max(round(tokens / TOKENS_PER_GENERATED_CONVERSATION), MIN_CONVERSATIONS)
+        loading_seconds = tokens / TOKENS_PER_CONVERSATION / CONVERSATIONS_PER_SECOND
+        return "generated", loading_seconds + tokens / tokens_per_second, count
     seconds = MIXTURE_TOKENS / tokens_per_second + MIXTURE_CONVERSATIONS / CONVERSATIONS_PER_SECOND
     if seconds <= max_seconds:
-        return seconds, 0
+        return "mixture", seconds, 0
     # Both times are for one conversation.
     loading_seconds = 1 / CONVERSATIONS_PER_SECOND
     training_seconds = TOKENS_PER_CONVERSATION / tokens_per_second
     rate = min(1 / (loading_seconds + training_seconds), MAX_LOADING_FRACTION / loading_seconds)
     count = min(max(round(max_seconds * rate), MIN_CONVERSATIONS), SMOLTALK_CONVERSATIONS)
-    return min(max_seconds, count * (loading_seconds + CHAT_EPOCHS * training_seconds)), count
+    seconds = min(max_seconds, count * (loading_seconds + CHAT_EPOCHS * training_seconds))
+    return "smoltalk", seconds, count
 
 
 def _plan_depth(
@@ -157,42 +224,54 @@ def _plan_depth(
     spent_seconds: float,
     depth: int,
 ) -> SpeedrunPlan:
-    architecture, budget = build_architecture(depth), settings.budget_seconds
+    budget, recipe, is_small = (
+        settings.budget_seconds,
+        settings.recipe or "fast",
+        depth <= MAX_SMALL_DEPTH,
+    )
+    corpus_tokens = sizes.corpus_tokens or math.inf
+    model_flags = {"depth": depth} | _select_sizes(recipe, depth, corpus_tokens)
+    architecture = build_architecture(model_flags)
     tokens_per_second = speed.flops_per_second / architecture.flops_per_token
-    tasks, corpus_tokens = _select_tasks(settings, sizes), sizes.corpus_tokens or math.inf
+    model_bytes = 4 * architecture.parameters
+    checkpoint_bytes = model_bytes + estimate_optimizer_bytes(architecture)
+    if get_named_defaults(recipe, depth).get("lookahead"):
+        checkpoint_bytes += model_bytes
+
+    tasks = _select_tasks(settings, sizes, is_small)
     characters = TOKENIZER_FRACTION * budget * TOKENIZER_CHARACTERS_PER_SECOND
     characters = min(max(characters, MIN_TOKENIZER_CHARACTERS), MAX_TOKENIZER_CHARACTERS)
     characters_read = min(characters, corpus_tokens * CHARACTERS_PER_TOKEN)
-    chat_seconds, conversations = _plan_finetuning(
-        sizes, FINETUNING_FRACTION * budget, tokens_per_second
+    chat_source, chat_seconds, conversations = _plan_finetuning(
+        sizes, budget, tokens_per_second, is_small
     )
-    overhead = speed.startup_seconds + STAGE_END_SECONDS
-    task_seconds = TASK_FRACTION * budget * bool(tasks)
+    startup_seconds = speed.estimate_startup_seconds(depth)
+    overhead = startup_seconds + _estimate_save_seconds(model_bytes + checkpoint_bytes)
+    task_seconds = TASK_FRACTION * budget if set(tasks) - {"arithmetic"} else 0.0
     stage_seconds = {
         "tokenizer": characters_read / TOKENIZER_CHARACTERS_PER_SECOND,
         "pretraining": 0.0,
         "fine-tuning": overhead + chat_seconds,
-        "evaluation": overhead + task_seconds,
+        "evaluation": startup_seconds + task_seconds,
     }
     available_seconds = max(0.0, budget - spent_seconds - sum(stage_seconds.values()) - overhead)
     affordable_tokens = available_seconds * tokens_per_second
     tokens = min(affordable_tokens, MAX_EPOCHS * corpus_tokens)
     stage_seconds["pretraining"] = overhead + tokens / tokens_per_second
 
-    length = architecture.max_sequence_length
-    batch_limit = 2 ** int(math.log2(max(tokens / TARGET_STEPS, 1)))
-    batch_tokens = min(Recipe().compute_batch_tokens(architecture), batch_limit)
-    batch_tokens = max(batch_tokens, length * max(speed.device_count, MIN_BATCH_SIZE))
+    batch_tokens = min(
+        Recipe.from_name(recipe, depth).compute_batch_tokens(architecture),
+        _round_down_to_power_of_two(tokens / TARGET_STEPS),
+    )
+    min_batch_tokens = max(MIN_BATCH_TOKENS, architecture.max_sequence_length * speed.device_count)
+    batch_tokens = max(batch_tokens, min_batch_tokens)
     max_tokens = min(MAX_STEP_FACTOR * tokens, MAX_EPOCHS * corpus_tokens)
+    uses_climbmix = sizes.corpus_tokens is None and not is_small
     # A faster run than planned repeats some shards, and a slower one does not download them all.
-    shard_characters = max(1.25 * tokens * CHARACTERS_PER_TOKEN, 1)
-    shards = 0 if sizes.corpus_tokens else math.ceil(shard_characters / SHARD_TEXT_BYTES)
-    model_bytes = 4 * architecture.parameters
+    shards = math.ceil(max(1.25 * tokens * CHARACTERS_PER_TOKEN, 1) / SHARD_TEXT_BYTES)
     return SpeedrunPlan(
-        depth=depth,
-        vocab_size=architecture.vocabulary_size,
-        max_seq_len=length,
-        head_dim=architecture.head_dim,
+        recipe=recipe,
+        **model_flags,
         parameters=architecture.parameters,
         total_batch_size=batch_tokens,
         steps=int(tokens // batch_tokens),
@@ -201,15 +280,17 @@ def _plan_depth(
         tokens_per_second=round(tokens_per_second),
         limited_by="corpus" if tokens < affordable_tokens else "budget",
         tokenizer_characters=round(characters),
-        shards=min(shards, VALIDATION_SHARD),
+        corpus_source="user" if sizes.corpus_tokens else "tinystories" if is_small else "climbmix",
+        shards=min(shards, VALIDATION_SHARD) if uses_climbmix else 0,
+        chat_source=chat_source,
         conversations=conversations,
-        chat_epochs=MAX_CHAT_EPOCHS if sizes.chat_tokens or conversations else 1,
-        eval_tokens=min(max(round(tokens / 100), 32 * length), 2**22),
+        chat_epochs=1 if chat_source == "mixture" else MAX_CHAT_EPOCHS,
+        eval_tokens=min(max(round(tokens / 100), MIN_EVAL_TOKENS), MAX_EVAL_TOKENS),
         tasks=tasks,
         max_per_task=max(round(task_seconds * tokens_per_second / TASK_TOKENS_PER_EXAMPLE), 16),
         model_bytes=model_bytes,
-        checkpoint_bytes=model_bytes + estimate_optimizer_bytes(architecture),
-        startup_seconds=round(speed.startup_seconds, 1),
+        checkpoint_bytes=checkpoint_bytes,
+        startup_seconds=round(startup_seconds, 1),
         stage_seconds={name: round(seconds, 1) for name, seconds in stage_seconds.items()},
     )
 
@@ -225,10 +306,12 @@ def build_plan(
     corpus_tokens = sizes.corpus_tokens or math.inf
 
     def count_parameters(plan: SpeedrunPlan) -> int:
-        return build_architecture(plan.depth).scaling_parameters
+        return build_architecture(plan.get_model_flags()).scaling_parameters
 
     def compute_distance(plan: SpeedrunPlan) -> float:
-        optimal_tokens = Recipe.target_param_data_ratio * count_parameters(plan)
+        ratio = Recipe.from_name(plan.recipe, plan.depth).target_param_data_ratio
+        # The shallowest models need fewer tokens, since the head has most of their parameters.
+        optimal_tokens = min(ratio, 2 * plan.depth) * count_parameters(plan)
         target_tokens = min(optimal_tokens, TARGET_EPOCHS * corpus_tokens)
         tokens = math.inf if plan.limited_by == "corpus" else max(plan.tokens, 1)
         return abs(math.log(tokens / target_tokens))
@@ -272,7 +355,7 @@ def build_feasible_plan(
         budget_seconds *= 1.25
     raise ValueError(
         f"budget={settings.budget!r} is too short for this machine: depth {plan.depth} trains at "
-        f"{plan.tokens_per_second:,} tokens/s, and each stage takes {speed.startup_seconds:.0f} s "
+        f"{plan.tokens_per_second:,} tokens/s, and each stage takes {plan.startup_seconds:.0f} s "
         f"to start. Use a budget of at least {format_duration(1.25 * budget_seconds)}"
         f"{', or a smaller depth' if plan.depth > 1 else ''}."
     )

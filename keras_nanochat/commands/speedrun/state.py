@@ -3,18 +3,20 @@
 import dataclasses
 import json
 import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
-from keras_nanochat.commands.speedrun.inputs import SpeedrunInputs
+from keras_nanochat.commands.speedrun.inputs import DEFAULT_CHAT_DATA, SpeedrunInputs
 from keras_nanochat.commands.speedrun.plan import SpeedrunPlan
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.run_store import fingerprint, mirror, run_files
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
 from keras_nanochat.utils.files import check_disk_space, write_atomically
+from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKENIZER_DIRECTORY = "tokenizer"
 # Everything that a speedrun writes, besides the fine-tuning run's `run_files.RUN_ENTRIES`.
 SPEEDRUN_ENTRIES = (
@@ -34,6 +36,8 @@ class SpeedrunState:
         seconds: The time spent on measuring and on each completed stage, over all invocations.
         scores: The result of each completed task.
         replies: The sample chat, by question.
+        base_samples: The base model's continuations, by prompt.
+        run_id: Tells this speedrun and its copies from other speedruns.
         is_copying: Whether the files of `resume_from` are still incomplete here.
     """
 
@@ -42,6 +46,8 @@ class SpeedrunState:
     seconds: dict[str, float]
     scores: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     replies: dict[str, str] = dataclasses.field(default_factory=dict)
+    base_samples: dict[str, str] = dataclasses.field(default_factory=dict)
+    run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     is_copying: bool = False
 
     def save_json(self, directory: Path) -> None:
@@ -53,13 +59,27 @@ class SpeedrunState:
         mirror.upload_directory(directory)
 
 
+def _migrate_format_1(contents: dict[str, Any]) -> None:
+    """Adds the values that release 0.3.0 implied. It named `scratch` after the plan's hash."""
+    plan = contents["plan"]
+    contents["run_id"] = compute_fingerprint([json.dumps(plan).encode()])
+    contents["identity"]["recipe"] = None
+    chat_source = "smoltalk" if plan["conversations"] else "mixture"
+    if contents["identity"]["chat_data"] != DEFAULT_CHAT_DATA:
+        chat_source = "user"
+    plan |= {"recipe": "upstream", "aspect_ratio": 64, "chat_source": chat_source}
+    plan["corpus_source"] = "climbmix" if plan["shards"] else "user"
+
+
 def read_state(directory: Path) -> SpeedrunState | None:
     """Returns the state of the speedrun in `directory`, or None if there is none."""
     if not (path := directory / SPEEDRUN_FILE).exists():
         return None
     try:
         contents = dict(json.loads(path.read_bytes()))
-        if (version := contents.pop("format_version")) <= FORMAT_VERSION:
+        if (version := contents.pop("format_version")) == 1:
+            _migrate_format_1(contents)
+        if version <= FORMAT_VERSION:
             return SpeedrunState(plan=SpeedrunPlan(**contents.pop("plan")), **contents)
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(
@@ -104,8 +124,7 @@ def open_state(
         run_files.reject_existing_entries(directory, [*SPEEDRUN_ENTRIES, *run_files.RUN_ENTRIES])
     else:
         fingerprint.check_resume_config(state.identity, inputs.identity, settings.out)
-        # A plan has measured values, so only copies of one speedrun have equal plans.
-        if source_state and source_state.plan != state.plan:
+        if source_state and source_state.run_id != state.run_id:
             raise ValueError(
                 f"out={settings.out} holds another speedrun than resume_from="
                 f"{settings.resume_from}. Use a new out, or omit resume_from to continue that one."

@@ -6,8 +6,9 @@ from pathlib import Path
 from keras_nanochat.config.commands.data import DownloadSettings
 from keras_nanochat.config.commands.fields import check_field_ranges, parse_duration
 from keras_nanochat.config.commands.step import StepSettings
+from keras_nanochat.config.recipe import RecipeName
 
-TASKS = ("core", "arc_easy", "arc_challenge", "mmlu", "gsm8k", "chatcore")
+TASKS = ("core", "arc_easy", "arc_challenge", "mmlu", "gsm8k", "chatcore", "arithmetic")
 MIN_BUDGET_SECONDS = 20  # No machine starts every stage in less.
 
 
@@ -18,17 +19,18 @@ class SpeedrunSettings(StepSettings):
     Attributes:
         out: The output directory, which may be a gs:// URL.
         budget: The total time of all stages and invocations, as in 8h or 10m.
-        data: A corpus, as for pretrain (default: download ClimbMix while training).
+        data: A corpus, as for pretrain (default: ClimbMix, or TinyStories for a small model).
         text_column: The corpus's column of text (default: text, or the only one with strings).
-        chat_data: Conversations, as for sft (default: download upstream's).
+        chat_data: Conversations, as for sft (default: upstream's, or generated for a small model).
         skip_invalid: Skip and count invalid conversations, which are otherwise an error.
-        tasks: Some of core,arc_easy,arc_challenge,mmlu,gsm8k,chatcore, or none (default: by
-            budget, and none with both --data and --chat-data).
+        tasks: Some of core,arc_easy,arc_challenge,mmlu,gsm8k,chatcore,arithmetic, or none
+            (default: by budget and model size, and none with both --data and --chat-data).
         task_data: A directory with local copies of the chat tasks (default: the hub's).
         core_data: An eval bundle for CORE (default: download upstream's).
         depth: Number of layers (default: the best for the budget).
+        recipe: The training recipe, as for pretrain (default: fast).
         max_output_gb: The size that --out must stay within, which limits the depth.
-        download_directory: Where ClimbMix's shards are kept.
+        download_directory: Where a downloaded corpus is kept.
         time_limit: Save and stop this invocation after this duration, as in 8h30m.
         resume_from: An earlier output directory to copy and continue. It is not modified.
         scratch: A larger directory for every checkpoint except the one at an early stop.
@@ -47,6 +49,7 @@ class SpeedrunSettings(StepSettings):
     task_data: str | None = None
     core_data: str | None = None
     depth: int | None = None
+    recipe: RecipeName | None = None
     max_output_gb: float = 20.0
     download_directory: Path = DownloadSettings.out
     time_limit: str | None = None
