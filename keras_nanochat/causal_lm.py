@@ -19,6 +19,7 @@ from keras_nanochat.exporters.transformers import export_transformers
 from keras_nanochat.formats.resolve import resolve_preset
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.generation import keras_hub_api
+from keras_nanochat.generation.chat import generate_reply, stream_reply
 from keras_nanochat.generation.model_runner import ModelRunnerCache
 from keras_nanochat.model import base
 from keras_nanochat.model.backbone import NanochatBackbone
@@ -70,14 +71,13 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     test_step = backends.train_step.adapt_step(step.evaluate_batch)
     make_train_function = loop.make_train_function
     make_predict_function = base.make_predict_function
-    chat = keras_hub_api.generate_reply
-    stream = keras_hub_api.stream_reply
+    chat = generate_reply
+    stream = stream_reply
     generate = keras_hub_api.generate_text
     generate_step = keras_hub_api.generate_step
     score = keras_hub_api.score_tokens
     call_with_cache = keras_hub_api.call_with_cache
     allocate_cache = keras_hub_api.allocate_cache
-    resolve_stop_ids = keras_hub_api.resolve_stop_ids
     export = export_graph
     export_to_transformers = export_transformers
     save = saving.save_model

@@ -136,25 +136,25 @@ class Jit(Protocol):
     ) -> Function:
         """Compiles a small function. The argument at index `donate` may be overwritten."""
 
-    def jit_layers(self, function: Function) -> Function:
+    def jit_layers(self, function: Function, is_in_loop: bool = False) -> Function:
         """Compiles `function(weights, cache, *inputs)`, which returns a result and the cache."""
 
-    def jit_decode_loop(
-        self, forward: Function, advance: Function, condition: Function
-    ) -> Function:
-        """Compiles a loop of forward passes and sampling, which overwrites the KV cache.
+    def fuse_kernels(self, function: Function) -> Function:
+        """Prepares a pure function for the step of `jit_loop`, as `is_in_loop` does for layers."""
 
-        The functions are `forward(weights, cache, token_ids, positions)`, and `advance_state` and
-        `should_continue` of `generation.decode_step`. The result takes
-        `(weights, cache, state, inputs, strategy, max_steps)`, and returns the last state's
-        `output_ids` and the cache. `condition` must be False after `max_steps` steps.
+    def jit_loop(self, step: Function, condition: Function, max_steps: int) -> Function:
+        """Compiles a loop of `state, cache = step(weights, cache, state, inputs, branch)`.
+
+        The result takes those arguments and `step_count`, and returns the last state and the cache.
+        `condition(state, inputs)` must be False after `step_count` steps. A device that cannot
+        branch runs on for up to `max_steps` steps, and compiles each value of the integer `branch`.
         """
 
     def switch_branch(self, index: Tensor, branches: Sequence[Function]) -> Tensor:
         """Returns `branches[index]()`, for an index that the host chose."""
 
-    def select_branch(self, condition: Tensor, general: Function, shortcut: Function) -> Tensor:
-        """Returns `general()`. It may call the cheaper `shortcut()` if `condition` is False."""
+    def cond(self, predicate: Tensor, true_fn: Function, false_fn: Function) -> Any:
+        """Like `ops.cond`, except that a device that cannot branch always calls `true_fn`."""
 
     def replicate_array(self, array: Tensor) -> Tensor:
         """Returns `array` replicated on every device, so that every process can read it."""

@@ -1,22 +1,21 @@
-"""Chat prompts, and replies as streams of text."""
+"""`lm.chat` and `lm.stream`: chat prompts, and replies as streams of text."""
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
-
 from keras_nanochat.generation.detokenizer import Detokenizer
 from keras_nanochat.generation.engine import Engine
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.tokenizer.chat_template import Reply, render_turns
 from keras_nanochat.tokenizer.messages import build_turns, parse_chat
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.logging import log_once, logger
 
 type Conversation = str | Mapping | Sequence[Mapping]
 # Upstream's defaults.
 SAMPLING_DEFAULTS: dict[str, Any] = {"max_new_tokens": 256, "temperature": 0.6, "top_k": 50}
-REPLY_CONTEXT_FRACTION = 0.25  # of the context, which old turns may not take
+REPLY_CONTEXT_FRACTION = 0.25  # of the context, which old turns must leave free for the reply
 
 
 def build_chat_prompt(
@@ -101,7 +100,56 @@ class TextStream(Iterator[str]):
         return self._detokenizer.get_reply()
 
 
-def stream_continuation(lm: keras.Model, text: str, **settings: Any) -> TextStream:
+def stream_reply(lm: LanguageModel, conversation: Conversation, **settings: Any) -> TextStream:
+    """Generates a reply incrementally.
+
+    If the conversation exceeds the context length, its oldest turns are dropped with a warning.
+
+    Args:
+        conversation: A text, or `{"role", "content"}` messages that end with a user turn.
+        **settings: Arguments of `Engine.generate`. The defaults are `max_new_tokens=256`,
+            `temperature=0.6` and `top_k=50`.
+
+    Returns:
+        An iterator of text chunks. Its `reply()` method returns the `Reply`.
+
+    Example:
+    ```python
+    for text in kn.from_preset().stream("Hello!", max_new_tokens=16):
+        print(text, end="")
+    ```
+    """
+    max_new_tokens = (SAMPLING_DEFAULTS | settings)["max_new_tokens"]
+    context_length = lm.backbone.max_sequence_length
+    prompt = build_chat_prompt(conversation, lm.tokenizer, context_length, max_new_tokens or 0)
+    if not lm.is_chat_model:
+        log_once("This is a base model, not trained to chat. `generate` continues a text.")
+    return TextStream(Engine(lm), prompt, **settings)
+
+
+def generate_reply(lm: LanguageModel, conversation: Conversation, **settings: Any) -> Reply:
+    """Generates a complete reply.
+
+    Args:
+        conversation: A text, or `{"role", "content"}` messages that end with a user turn.
+        **settings: Arguments of `Engine.generate`. The defaults are `max_new_tokens=256`,
+            `temperature=0.6` and `top_k=50`.
+
+    Returns:
+        A `Reply`, which is a string. A tool call appears in it as `<<347*12=4164>>`.
+
+    Example:
+    ```python
+    print(kn.from_preset().chat("What is 347 * 12?", temperature=0))
+    ```
+    """
+    stream = stream_reply(lm, conversation, **settings)
+    for _ in stream:
+        pass
+    return stream.reply()
+
+
+def stream_continuation(lm: LanguageModel, text: str, **settings: Any) -> TextStream:
     """Returns a base model's continuation of `text`."""
     prompt = [lm.tokenizer.start_token_id, *lm.tokenizer.encode(text)]
     return TextStream(Engine(lm), prompt, **settings)

@@ -1,15 +1,17 @@
-"""What the device does between two forward passes: sampling, forced tokens and the stop check.
+"""The decode loop: a forward pass, sampling, forced tokens and the stop check, for each token.
 
-One compiled call repeats this for up to N = `MAX_STEPS` tokens without the host. Every array has a
-fixed shape, so no setting causes a recompilation.
+One compiled call runs up to N = `MAX_STEPS` steps without the host. Every array has a fixed shape,
+so no setting causes a recompilation.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_nanochat.backends import Tensor
-from keras_nanochat.generation import sampling
+from keras_nanochat.backends import Tensor, jit
+from keras_nanochat.backends.common import Function
+from keras_nanochat.generation import logprobs, sampling
+from keras_nanochat.model.kv_cache import KVCache
 
 MAX_STEPS = 16
 NO_TOKEN = -1
@@ -24,7 +26,7 @@ class DecodeInputs(NamedTuple):
         step_limits: `[B]` maximum token counts.
         pause_ids: `[B, P]` tokens after which a sequence waits for the host, or `NO_TOKEN`.
         temperature: `[B]`, as are `top_k` and `top_p`.
-        min_active_count: The call ends when fewer sequences than this are active.
+        min_active_count: The call may end when fewer sequences than this are active.
     """
 
     uniforms: Tensor
@@ -46,6 +48,7 @@ class DecodeState(NamedTuple):
         positions: `[B]` positions of those tokens.
         is_active: `[B]`. An inactive sequence only rewrites the cache entry of its last token.
         output_ids: `[N, B]` new tokens, or `NO_TOKEN`. The vocabulary size marks non-finite logits.
+        logprob_records: `[N, B, R]` records of `logprobs`. With R = 0, none is computed.
     """
 
     step: Tensor
@@ -53,9 +56,26 @@ class DecodeState(NamedTuple):
     positions: Tensor
     is_active: Tensor
     output_ids: Tensor
+    logprob_records: Tensor
 
 
-def advance_state(
+def compile_decode_loop(compute_next_logits: Function) -> Function:
+    """Returns a function that repeats `decode_token` on the device. See `jit_loop`."""
+    advance_state = jit.fuse_kernels(compute_next_state)
+
+    def decode_token(
+        weights: Any, cache: KVCache, state: DecodeState, inputs: DecodeInputs, strategy: Tensor
+    ) -> tuple[DecodeState, KVCache]:
+        logits, cache = compute_next_logits(weights, cache, state.token_ids, state.positions)
+        return advance_state(logits, state, inputs, strategy), cache
+
+    def should_continue(state: DecodeState, inputs: DecodeInputs) -> Tensor:
+        return state.is_active.sum() >= inputs.min_active_count
+
+    return jit.jit_loop(decode_token, should_continue, MAX_STEPS)
+
+
+def compute_next_state(
     logits: Tensor, state: DecodeState, inputs: DecodeInputs, strategy: Tensor
 ) -> DecodeState:
     """Returns the state after each active sequence has taken a token from `[B, V]` logits."""
@@ -63,18 +83,19 @@ def advance_state(
     token_ids = sampling.sample_tokens(logits, inputs.uniforms[state.step][0], *settings, strategy)
     is_finite, forced_ids = token_ids < logits.shape[1], inputs.forced_ids[state.step][0]
     token_ids = ops.where(is_finite & (forced_ids != NO_TOKEN), forced_ids, token_ids)
-    is_output = (ops.arange(MAX_STEPS, dtype="int32")[:, None] == state.step) & state.is_active
     advances = state.is_active & is_finite
     pauses = (token_ids[:, None] == inputs.pause_ids).any(1)
+    next_ids = ops.where(advances, token_ids, state.token_ids)
+    is_output = (ops.arange(MAX_STEPS, dtype="int32")[:, None] == state.step) & state.is_active
+    records = state.logprob_records
+    if records.shape[2]:
+        new_records = logprobs.compute_records(logits, next_ids)
+        records = ops.where(is_output[:, :, None], new_records, records)
     return DecodeState(
         step=state.step + 1,
-        token_ids=ops.where(advances, token_ids, state.token_ids),
+        token_ids=next_ids,
         positions=state.positions + advances,
         is_active=advances & ~pauses & (state.step + 1 < inputs.step_limits),
         output_ids=ops.where(is_output, token_ids, state.output_ids),
+        logprob_records=records,
     )
-
-
-def should_continue(state: DecodeState, inputs: DecodeInputs) -> Tensor:
-    """Returns whether enough sequences are active for another step."""
-    return state.is_active.sum() >= inputs.min_active_count

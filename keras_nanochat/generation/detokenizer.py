@@ -3,8 +3,7 @@
 import codecs
 import re
 
-from keras_nanochat.generation.calculator import evaluate_expression
-from keras_nanochat.generation.tools import get_delimiter_ids
+from keras_nanochat.generation.tools import evaluate_expression, get_delimiter_ids
 from keras_nanochat.tokenizer.chat_template import Reply
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
@@ -74,7 +73,7 @@ class Detokenizer:
 
     def _close_tool_call(self) -> str:
         was_open, self._in_call = self._in_call, False
-        return ">>" * was_open
+        return ">>" if was_open else ""
 
 
 def detokenize_reply(tokenizer: NanochatTokenizer, tokens: list[int]) -> Reply:

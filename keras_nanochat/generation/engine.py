@@ -7,19 +7,18 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
-from keras_nanochat.generation.decode_step import MAX_STEPS
-from keras_nanochat.generation.model_runner import Texts, get_model_runner
+from keras_nanochat.generation.model_runner import TokenSequences, get_model_runner
 from keras_nanochat.generation.sampling import SamplingParameters
-from keras_nanochat.generation.scheduler import Scheduler, SequenceState, Token
+from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, Scheduler, SequenceState, Token
+from keras_nanochat.generation.shape_policy import ShapePolicy
 from keras_nanochat.generation.tools import ToolCallParser
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE
 from keras_nanochat.utils.integers import check_range, round_up_to_bucket
 
 MAX_BATCH_SIZE = 256  # on each replica
 CPU_CACHE_BYTES = 2**32
 DEVICE_CACHE_FRACTION = 0.2  # leaves memory for a growing KV cache, and for an optimizer
-# When a CPU streams, one call reads about this many parameters at most, so tokens arrive steadily.
-CPU_STREAMING_PARAMETERS = 2**26
 
 
 class Engine:
@@ -46,7 +45,7 @@ class Engine:
 
     def __init__(
         self,
-        lm: keras.Model,
+        lm: LanguageModel,
         dtype: str | None = None,
         batch_size: int | None = None,
         max_prompt_length: float | None = None,
@@ -61,7 +60,7 @@ class Engine:
 
     def generate(
         self,
-        prompts: Texts,
+        prompts: TokenSequences,
         max_new_tokens: int | Sequence[int] = 256,
         temperature: float = 1.0,
         top_k: int | None = None,
@@ -94,7 +93,7 @@ class Engine:
         results = self.complete(prompts, *settings)
         return [[token.id for token in tokens if not token.stops] for tokens in results]
 
-    def complete(self, prompts: Texts, *args: Any, **kwargs: Any) -> list[list[Token]]:
+    def complete(self, prompts: TokenSequences, *args: Any, **kwargs: Any) -> list[list[Token]]:
         """Like `generate`, with each token's details.
 
         Args:
@@ -112,11 +111,11 @@ class Engine:
         """
         sequences = self.create_sequences(prompts, *args, **kwargs)
         results: list[list[Token]] = [[] for _ in sequences]
-        for token in self._decode_sequences(sequences, MAX_STEPS):
+        for token in self._decode_sequences(sequences, is_streaming=False):
             results[token.row].append(token)
         return results
 
-    def stream(self, prompts: Texts, *args: Any, **kwargs: Any) -> Iterator[Token]:
+    def stream(self, prompts: TokenSequences, *args: Any, **kwargs: Any) -> Iterator[Token]:
         """Like `complete`, but yields the tokens as each compiled call returns them.
 
         Args:
@@ -133,16 +132,11 @@ class Engine:
         ```
         """
         sequences = self.create_sequences(prompts, *args, **kwargs)
-        return self._decode_sequences(sequences, self.compute_streaming_steps())
-
-    def compute_streaming_steps(self) -> int:
-        """Returns the maximum number of steps in one compiled call, when tokens are streamed."""
-        cpu_steps = CPU_STREAMING_PARAMETERS // self.runner.architecture.scaling_parameters
-        return max(1, min(cpu_steps, MAX_STEPS)) if self.runner.is_on_cpu else MAX_STEPS
+        return self._decode_sequences(sequences, is_streaming=True)
 
     def create_sequences(
         self,
-        prompts: Texts,
+        prompts: TokenSequences,
         max_new_tokens: int | Sequence[int] = 256,
         temperature: float = 1.0,
         top_k: int | None = None,
@@ -170,13 +164,14 @@ class Engine:
         vocabulary_size = self.runner.architecture.vocabulary_size
         top_k = min(top_k or vocabulary_size, vocabulary_size)
         sampling = SamplingParameters(temperature, top_k, top_p or 1)
-        stop_ids = frozenset(self.lm.resolve_stop_ids(stop_token_ids))
+        stop_ids = frozenset(resolve_stop_ids(self.lm, stop_token_ids))
         tokenizer = self.lm.tokenizer if self.tools and self.lm.preprocessor else None
         sequences: list[SequenceState] = []
         for index, (prompt, limit) in enumerate(zip(checked_prompts, limits, strict=True)):
             for sample_index in range(num_samples):
                 rng = np.random.default_rng([index, sample_index, *seeds])
-                settings = limit, sampling, stop_ids, rng, tokenizer and ToolCallParser(tokenizer)
+                tool = ToolCallParser(tokenizer) if tokenizer else None
+                settings = limit, sampling, stop_ids, rng, tool
                 sequences.append(SequenceState(len(sequences), prompt, *settings))
         return sequences
 
@@ -200,17 +195,36 @@ class Engine:
         """Returns `batch_size`, or else how many sequences of `length` tokens fit in memory."""
         memory_bytes = backends.devices.get_device_info().memory_bytes or 0
         budget = DEVICE_CACHE_FRACTION * memory_bytes * backends.sharding.get_device_count()
-        cache_bytes = self.runner.compute_cache_bytes(
-            round_up_to_bucket(length, PREFILL_CHUNK_SIZE)
-        )
+        capacity = round_up_to_bucket(length, PREFILL_CHUNK_SIZE)
+        cache_bytes = self.runner.compute_cache_bytes(capacity)
         limit = MAX_BATCH_SIZE * backends.sharding.get_replica_count()
         return self.batch_size or min(int(budget or CPU_CACHE_BYTES) // cache_bytes, limit)
 
-    def _decode_sequences(self, sequences: list[SequenceState], max_steps: int) -> Iterator[Token]:
-        if sequences := [sequence for sequence in sequences if sequence.remaining_tokens]:
-            length = max(len(sequence.prompt) + sequence.remaining_tokens for sequence in sequences)
-            scheduler = Scheduler(self.runner, self.compute_max_batch_size(length), max_steps)
-            for sequence in sequences:
-                scheduler.add_request(sequence)
-            while scheduler.has_requests:
-                yield from scheduler.decode_tokens()
+    def _decode_sequences(
+        self, sequences: list[SequenceState], is_streaming: bool
+    ) -> Iterator[Token]:
+        sequences = [sequence for sequence in sequences if sequence.remaining_tokens]
+        length = max((len(s.prompt) + s.remaining_tokens for s in sequences), default=1)
+        policy = ShapePolicy(self.runner, self.compute_max_batch_size(length), is_streaming)
+        scheduler = Scheduler(policy)
+        for sequence in sequences:
+            scheduler.add_request(sequence)
+        while scheduler.has_requests:
+            tokens = scheduler.decode_tokens()
+            if scheduler.failed_sequences:
+                raise FloatingPointError(NON_FINITE_MESSAGE)
+            yield from tokens
+
+
+def resolve_stop_ids(
+    lm: LanguageModel, stop_token_ids: Sequence[int] | str | None
+) -> tuple[int, ...]:
+    """Converts keras-hub's argument `stop_token_ids` to a tuple of ids."""
+    if not isinstance(stop_token_ids, str):
+        return () if stop_token_ids is None else tuple(map(int, stop_token_ids))
+    if stop_token_ids != "auto" or lm.preprocessor is None:
+        raise ValueError(
+            f'stop_token_ids={stop_token_ids!r} must be token ids, None, or "auto", which '
+            "needs a `preprocessor`."
+        )
+    return lm.tokenizer.end_token_id, lm.tokenizer.end_token2_id

@@ -1,7 +1,7 @@
-"""The generation methods of `NanochatCausalLM`, implemented on `Engine`."""
+"""keras-hub's `generate`, `score` and `call_with_cache`, as methods of `NanochatCausalLM`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 import keras_hub
@@ -9,15 +9,20 @@ import numpy as np
 from keras import ops
 
 from keras_nanochat.backends import Tensor
-from keras_nanochat.generation import chat
 from keras_nanochat.generation.detokenizer import detokenize_reply
-from keras_nanochat.generation.engine import Engine
+from keras_nanochat.generation.engine import Engine, resolve_stop_ids
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.kv_cache import KVCache
 from keras_nanochat.model.padding import compute_padding_permutation, reorder_ids
-from keras_nanochat.tokenizer.chat_template import Reply
 from keras_nanochat.tokenizer.tokenizer import convert_to_python
-from keras_nanochat.utils.logging import log_once
+
+
+class SamplingModel(LanguageModel, Protocol):
+    """A `LanguageModel` with the members that keras-hub's `CausalLM` adds."""
+
+    sampler: keras_hub.samplers.Sampler
+    make_generate_function: Callable[[], Callable]
 
 
 def _get_sampling_settings(sampler: keras_hub.samplers.Sampler) -> dict[str, Any] | None:
@@ -52,73 +57,8 @@ def _unpad_sequences(batch: Mapping[str, Any]) -> list[list[int]]:
     ]
 
 
-def stream_reply(
-    lm: keras.Model, conversation: chat.Conversation, **settings: Any
-) -> chat.TextStream:
-    """Generates a reply incrementally.
-
-    If the conversation exceeds the context length, its oldest turns are dropped with a warning.
-
-    Args:
-        conversation: A text, or `{"role", "content"}` messages that end with a user turn.
-        **settings: Arguments of `Engine.generate`. The defaults are `max_new_tokens=256`,
-            `temperature=0.6` and `top_k=50`.
-
-    Returns:
-        An iterator of text chunks. Its `reply()` method returns the `Reply`.
-
-    Example:
-    ```python
-    for text in kn.from_preset().stream("Hello!", max_new_tokens=16):
-        print(text, end="")
-    ```
-    """
-    max_new_tokens = (chat.SAMPLING_DEFAULTS | settings)["max_new_tokens"]
-    context_length = lm.backbone.max_sequence_length
-    prompt = chat.build_chat_prompt(conversation, lm.tokenizer, context_length, max_new_tokens or 0)
-    if not lm.is_chat_model:
-        log_once("This is a base model, not trained to chat. `generate` continues a text.")
-    return chat.TextStream(Engine(lm), prompt, **settings)
-
-
-def generate_reply(lm: keras.Model, conversation: chat.Conversation, **settings: Any) -> Reply:
-    """Generates a complete reply.
-
-    Args:
-        conversation: A text, or `{"role", "content"}` messages that end with a user turn.
-        **settings: Arguments of `Engine.generate`. The defaults are `max_new_tokens=256`,
-            `temperature=0.6` and `top_k=50`.
-
-    Returns:
-        A `Reply`, which is a string. A tool call appears in it as `<<347*12=4164>>`.
-
-    Example:
-    ```python
-    print(kn.from_preset().chat("What is 347 * 12?", temperature=0))
-    ```
-    """
-    stream = lm.stream(conversation, **settings)
-    for _ in stream:
-        pass
-    return stream.reply()
-
-
-def resolve_stop_ids(
-    lm: keras.Model, stop_token_ids: Sequence[int] | str | None
-) -> tuple[int, ...]:
-    """Converts keras-hub's argument `stop_token_ids` to a tuple of ids."""
-    if not isinstance(stop_token_ids, str):
-        return () if stop_token_ids is None else tuple(map(int, stop_token_ids))
-    if stop_token_ids != "auto" or lm.preprocessor is None:
-        raise ValueError(
-            f'stop_token_ids={stop_token_ids!r} must be token ids, None, or "auto", which '
-            "needs a `preprocessor`."
-        )
-    return lm.tokenizer.end_token_id, lm.tokenizer.end_token2_id
-
-
 def generate_text(
-    lm: keras.Model,
+    lm: SamplingModel,
     inputs: Any,
     max_length: int | None = None,
     stop_token_ids: Sequence[int] | str | None = "auto",
@@ -142,7 +82,7 @@ def generate_text(
     print(kn.from_preset().generate(["Python is", "A list"], max_length=16))
     ```
     """
-    stop_ids = lm.resolve_stop_ids(stop_token_ids)
+    stop_ids = resolve_stop_ids(lm, stop_token_ids)
     batches = list(inputs.as_numpy_iterator()) if hasattr(inputs, "element_spec") else [inputs]
     if returns_ids := bool(batches) and isinstance(batches[0], Mapping):
         prompts = [ids for batch in batches for ids in _unpad_sequences(batch)]
@@ -153,9 +93,11 @@ def generate_text(
         batches = [convert_to_python(batch) for batch in batches]
         is_single_input = len(batches) == 1 and not isinstance(batches[0], list)
         texts = [t for b in batches for t in (b if isinstance(b, list) else [b])]
-        start = [lm.tokenizer.start_token_id] * lm.preprocessor.add_start_token
-        prompts = [start + lm.tokenizer.encode(text) for text in texts]
-        length = lm.preprocessor.sequence_length if max_length is None else max_length
+        tokenizer, preprocessor = lm.tokenizer, lm.preprocessor
+        assert preprocessor  # `lm.tokenizer` raises without one.
+        start = [tokenizer.start_token_id] if preprocessor.add_start_token else []
+        prompts = [start + tokenizer.encode(text) for text in texts]
+        length = preprocessor.sequence_length if max_length is None else max_length
     if (max_prompt_length := max(map(len, prompts), default=0)) > length:
         raise ValueError(
             f"A prompt of {max_prompt_length:,} tokens is too long for max_length={length:,}, "
@@ -173,26 +115,23 @@ def generate_text(
 
 
 def _generate_continuations(
-    lm: keras.Model, prompts: list, length: int, stop_ids: tuple
+    lm: SamplingModel, prompts: list, length: int, stop_ids: tuple
 ) -> list[list[int]]:
     """Returns each prompt's new token ids, including its stop token."""
     sampler = getattr(lm, "sampler", None) or keras_hub.samplers.TopKSampler()
     if (settings := _get_sampling_settings(sampler)) or not prompts:
         limits = [length - len(prompt) for prompt in prompts]
-        completions = Engine(lm).complete(
-            prompts, limits, stop_token_ids=stop_ids, **settings or {}
-        )
-        return [[token.id for token in ids] for ids in completions]
+        results = Engine(lm).complete(prompts, limits, stop_token_ids=stop_ids, **settings or {})
+        return [[token.id for token in tokens] for tokens in results]
     batch = _pad_sequences(prompts, length, 0)
     lm.backbone.check_ids(batch["token_ids"])
     batch = {name: ops.convert_to_tensor(array) for name, array in batch.items()}
-    sequences = _unpad_sequences(
-        lm.make_generate_function()(batch, stop_token_ids=stop_ids or None)
-    )
+    outputs = lm.make_generate_function()(batch, stop_token_ids=stop_ids or None)
+    sequences = _unpad_sequences(outputs)
     return [ids[len(prompt) :] for prompt, ids in zip(prompts, sequences, strict=True)]
 
 
-def allocate_cache(lm: keras.Model, batch_size: int, length: int) -> KVCache:
+def allocate_cache(lm: SamplingModel, batch_size: int, length: int) -> KVCache:
     """Returns a KV cache for `call_with_cache`, for sequences of up to `length` tokens."""
     sizes = kv_cache.compute_buffer_sizes(lm.backbone.architecture, length, length)
     return kv_cache.allocate_cache(
@@ -201,7 +140,7 @@ def allocate_cache(lm: keras.Model, batch_size: int, length: int) -> KVCache:
 
 
 def call_with_cache(
-    lm: keras.Model, token_ids: Tensor, cache: KVCache, cache_update_index: Tensor
+    lm: SamplingModel, token_ids: Tensor, cache: KVCache, cache_update_index: Tensor
 ) -> tuple[Tensor, Tensor, KVCache]:
     """Returns logits, hidden states and the cache, for tokens from `cache_update_index` on."""
     token_ids = ops.cast(token_ids, "int32")
@@ -211,19 +150,19 @@ def call_with_cache(
 
 
 def generate_step(
-    lm: keras.Model, inputs: Mapping, stop_token_ids: Sequence[int] | None = None
+    lm: SamplingModel, inputs: Mapping, stop_token_ids: Sequence[int] | None = None
 ) -> dict[str, Tensor]:
     """Runs keras-hub's loop, for samplers that `Engine` does not implement. It calls no tools."""
     token_ids, prompt_mask = inputs["token_ids"], ops.cast(inputs["padding_mask"], "bool")
     starts = ops.zeros(token_ids.shape[:1], "int32")
-    cache = lm.allocate_cache(*token_ids.shape)
+    cache = allocate_cache(lm, *token_ids.shape)
     hidden, cache = lm.backbone.call_with_cache(token_ids, cache, starts)
 
     def compute_next_logits(
         prompt: Tensor, cache: KVCache, index: Tensor
     ) -> tuple[Tensor, Tensor, KVCache]:
         last_ids = ops.slice(prompt, [0, index - 1], [prompt.shape[0], 1])
-        logits, hidden, cache = lm.call_with_cache(last_ids, cache, index - 1)
+        logits, hidden, cache = call_with_cache(lm, last_ids, cache, index - 1)
         return logits[:, 0], hidden[:, 0], cache
 
     token_ids = lm.sampler(
@@ -243,7 +182,7 @@ def generate_step(
 
 
 def score_tokens(
-    lm: keras.Model,
+    lm: SamplingModel,
     token_ids: Tensor,
     padding_mask: Tensor = None,
     scoring_mode: str = "logits",

@@ -11,19 +11,21 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
-from keras_nanochat.generation import decode_step, logprobs, sampling
+from keras_nanochat.generation import decode_step, sampling
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
+from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.extensions import packed_weights
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache
 from keras_nanochat.model.ops import Linear, get_stored_kernel
 
 type Weights = tuple[dict[str, Tensor], dict[str, Tensor]]  # packed kernels, and other weights
-type Texts = Sequence[Sequence[int]]  # token ids for each of the first sequences of a KV cache
+type TokenSequences = Sequence[Sequence[int]]
 SHORT_CHUNK_SIZE = 16  # tokens in one call, where a prefill chunk would be mostly padding
 _LOCK = threading.RLock()  # Tracing is not thread-safe.
 
 
-def _copy_sequence(cache: KVCache, index: Tensor, source: KVCache, origin: Tensor) -> KVCache:
+def _copy_sequence(cache: KVCache, source: KVCache, index: Tensor, origin: Tensor) -> KVCache:
     pairs = zip(cache, source, strict=True)
     return [backends.kv_cache.copy_sequence(x, index, other, origin) for x, other in pairs]
 
@@ -31,12 +33,11 @@ def _copy_sequence(cache: KVCache, index: Tensor, source: KVCache, origin: Tenso
 class ModelRunner:
     """A model's compiled functions for one dtype, which all its engines and evaluations share.
 
-    A method that takes a cache and returns one has overwritten the one that it took.
+    Methods that write to a KV cache return it, and the caller must not use the argument again.
     """
 
-    def __init__(self, backbone: keras.Model, dtype: str) -> None:
+    def __init__(self, backbone: NanochatBackbone, dtype: str) -> None:
         self.backbone, self.dtype, self.architecture = backbone, dtype, backbone.architecture
-        self.is_on_cpu = backends.devices.get_device_info().platform == "cpu"
         self._variables: list[keras.Variable] = []
         self.release_weights()
         self._allocate_cache = jit.jit_function(
@@ -44,7 +45,7 @@ class ModelRunner:
             static=0,
         )
         self._resize_cache = jit.jit_function(kv_cache.resize_cache, static=2)
-        self.copy_sequence = jit.jit_function(_copy_sequence, donate=0)
+        self._copy_sequence = jit.jit_function(_copy_sequence, donate=0)
 
     def release_weights(self) -> None:
         """Frees the packed copy of the kernels. `get_packed_weights` creates it again."""
@@ -72,7 +73,9 @@ class ModelRunner:
 
     def _compile_functions(self) -> None:
         def call_backbone(linear: Linear, cache: KVCache, ids: Tensor, starts: Tensor) -> tuple:
-            return self.backbone.call_with_cache(ids, cache, starts, self.dtype, linear=linear)
+            return self.backbone.compute_cached_hidden_states(
+                ids, cache, starts, self.dtype, linear
+            )
 
         def prefill_chunk(*args: Any) -> tuple[tuple, KVCache]:
             """Discards the hidden states, so that most of the last layer is compiled away."""
@@ -82,8 +85,10 @@ class ModelRunner:
             hidden, cache = call_backbone(*args)
             return jit.replicate_array(keras.ops.cast(hidden, "float32")), cache
 
-        def compute_next_logits(linear: Linear, *args: Any) -> tuple[Tensor, KVCache]:
-            hidden, cache = call_backbone(linear, *args)
+        def compute_next_logits(
+            linear: Linear, cache: KVCache, token_ids: Tensor, positions: Tensor
+        ) -> tuple[Tensor, KVCache]:
+            hidden, cache = call_backbone(linear, cache, token_ids[:, None], positions)
             return self.backbone.exit.compute_logits(hidden[:, -1], linear), cache
 
         def compute_scores(linear: Linear, _: tuple, hidden: Tensor, targets: Tensor) -> tuple:
@@ -94,10 +99,8 @@ class ModelRunner:
         self._compute_hidden_states = jit.jit_layers(self._make_stateless(compute_hidden_states))
         self._compute_scores = jit.jit_layers(self._make_stateless(compute_scores))
         forward = self._make_stateless(compute_next_logits)
-        self._compute_next_logits = jit.jit_layers(forward)
-        condition = decode_step.should_continue
-        self._decode = jit.jit_decode_loop(forward, decode_step.advance_state, condition)
-        self._decode_with_logprobs = jit.jit_decode_loop(forward, logprobs.advance_state, condition)
+        self.compute_next_logits = jit.jit_layers(forward, is_in_loop=True)
+        self.decode_loop = decode_step.compile_decode_loop(self.compute_next_logits)
 
     def _make_stateless(self, function: Function) -> Function:
         """Turns `function(linear, *args)` into a function of `(weights, *args)`."""
@@ -114,12 +117,6 @@ class ModelRunner:
         call_stateless.__name__ = function.__name__  # Profiles and compile logs show it.
         return call_stateless
 
-    def compute_next_logits(
-        self, weights: Weights, cache: KVCache, token_ids: np.ndarray, starts: np.ndarray
-    ) -> tuple[Tensor, KVCache]:
-        """Returns the logits after `[B]` more tokens, and the cache."""
-        return self._compute_next_logits(weights, cache, token_ids[:, None], starts)
-
     def decode(
         self,
         weights: Weights,
@@ -127,15 +124,12 @@ class ModelRunner:
         state: decode_step.DecodeState,
         inputs: decode_step.DecodeInputs,
         strategy: int,
-    ) -> tuple[np.ndarray, KVCache]:
-        """Returns the `[N, B]` output ids of one compiled call of several steps, and the cache.
-
-        For a state from `logprobs.widen_state`, it returns a record in place of each id.
-        """
-        decode = self._decode if state.output_ids.ndim == 2 else self._decode_with_logprobs
-        max_steps = int(inputs.step_limits.max())
-        output_ids, cache = decode(weights, cache, state, inputs, strategy, max_steps)
-        return keras.ops.convert_to_numpy(output_ids), cache
+    ) -> tuple[list[np.ndarray], KVCache]:
+        """Runs one compiled call. Returns its `output_ids` and `logprob_records`, and the cache."""
+        step_count = int(inputs.step_limits.max())
+        state, cache = self.decode_loop(weights, cache, state, inputs, int(strategy), step_count)
+        outputs = state.output_ids, state.logprob_records
+        return list(map(keras.ops.convert_to_numpy, outputs)), cache
 
     def score_targets(self, weights: Weights, hidden: np.ndarray, targets: np.ndarray) -> tuple:
         """Returns each target's loss for `[N, C]` hidden states, and whether it is the argmax."""
@@ -151,6 +145,11 @@ class ModelRunner:
         sizes = kv_cache.compute_buffer_sizes(self.architecture, capacity)
         return self._resize_cache(cache, np.array(indices, "int32"), sizes)
 
+    def copy_sequence(self, cache: KVCache, index: int, source: KVCache, origin: int) -> KVCache:
+        """Overwrites sequence `index` of `cache` with sequence `origin` of `source`."""
+        indices = np.array(index, "int32"), np.array(origin, "int32")
+        return self._copy_sequence(cache, source, *indices)
+
     def compute_cache_bytes(self, capacity: int) -> int:
         """Returns the size of one sequence's cache."""
         slot_count = sum(kv_cache.compute_buffer_sizes(self.architecture, capacity))
@@ -160,31 +159,31 @@ class ModelRunner:
         self,
         weights: Weights,
         cache: KVCache,
-        texts: Texts,
+        sequences: TokenSequences,
         use_short_chunks: bool = False,
         chunk_size: int = PREFILL_CHUNK_SIZE,
     ) -> KVCache:
-        """Writes `texts` to the cache, whose capacity must also hold the last chunk's padding.
+        """Writes `sequences` to the cache, whose capacity must also hold the last chunk's padding.
 
         `use_short_chunks` leaves a remainder of up to half a chunk to `extend_sequences`, which
         costs a further compilation.
         """
-        length = max(map(len, texts))
+        length = max(map(len, sequences))
         if use_short_chunks and length % chunk_size <= chunk_size // 2:
             length -= length % chunk_size
-        prefixes = [text[:length] for text in texts]
-        for chunk in _iterate_chunks(prefixes, [0] * len(texts), len(cache[0]), chunk_size):
+        prefixes = [ids[:length] for ids in sequences]
+        for chunk in _iterate_chunks(prefixes, [0] * len(sequences), len(cache[0]), chunk_size):
             _, cache = self._prefill_chunk(weights, cache, *chunk)
-        if suffixes := [text[length:] for text in texts if use_short_chunks]:
+        if suffixes := [ids[length:] for ids in sequences if use_short_chunks]:
             _, cache = self.extend_sequences(weights, cache, suffixes, list(map(len, prefixes)))
         return cache
 
     def extend_sequences(
-        self, weights: Weights, cache: KVCache, texts: Texts, starts: Sequence[int]
+        self, weights: Weights, cache: KVCache, sequences: TokenSequences, starts: Sequence[int]
     ) -> tuple[np.ndarray, KVCache]:
-        """Returns the `[B, T, C]` hidden states of `texts` at positions `starts`, and the cache."""
+        """Returns the `[B, T, C]` hidden states of `sequences` from `starts` on, and the cache."""
         outputs = [np.zeros((len(cache[0]), 0, self.architecture.hidden_dim), "float32")]
-        for chunk in _iterate_chunks(texts, starts, len(cache[0]), SHORT_CHUNK_SIZE):
+        for chunk in _iterate_chunks(sequences, starts, len(cache[0]), SHORT_CHUNK_SIZE):
             hidden, cache = self._compute_hidden_states(weights, cache, *chunk)
             outputs.append(hidden)
         return np.concatenate(list(map(keras.ops.convert_to_numpy, outputs)), axis=1), cache
@@ -197,29 +196,34 @@ class ModelRunnerCache:
         self.runners: dict[str, ModelRunner] = {}
 
 
-def get_model_runner(lm: keras.Model, dtype: str | None = None) -> ModelRunner:
-    """Returns the model's runner for `dtype`.
+def select_default_dtype(is_int8: bool = False) -> str:
+    """Returns bfloat16 on an accelerator that has it, as in upstream, and otherwise float32.
 
-    The default is the model's dtype if the user chose one. Otherwise it is bfloat16 on an
-    accelerator that has it, as in upstream, and float32 elsewhere.
+    With int8 weights, a CPU that has bfloat16 uses it too.
     """
-    if dtype is None and not lm.backbone.has_explicit_dtype:
-        device = backends.devices.get_device_info()
-        dtype = "bfloat16" if device.has_bfloat16 and device.platform != "cpu" else None
-    dtype, runners = dtype or lm.backbone.compute_dtype, lm.runner_cache.runners
-    return runners.get(dtype) or runners.setdefault(dtype, ModelRunner(lm.backbone, dtype))
+    device = backends.devices.get_device_info()
+    use_bfloat16 = device.has_bfloat16 and (device.platform != "cpu" or is_int8)
+    return "bfloat16" if use_bfloat16 else "float32"
+
+
+def get_model_runner(lm: LanguageModel, dtype: str | None = None) -> ModelRunner:
+    """Returns the model's runner for `dtype`, by default the model's dtype if it was given one."""
+    backbone, runners = lm.backbone, lm.runner_cache.runners
+    if dtype is None:
+        dtype = backbone.compute_dtype if backbone.has_explicit_dtype else select_default_dtype()
+    return runners.get(dtype) or runners.setdefault(dtype, ModelRunner(backbone, dtype))
 
 
 def _iterate_chunks(
-    texts: Texts, starts: Sequence[int], batch_size: int, chunk_size: int
+    sequences: TokenSequences, starts: Sequence[int], batch_size: int, chunk_size: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields `[batch_size, chunk_size]` token ids and their `[batch_size]` start positions.
 
-    An exhausted text stays at its end, where later tokens overwrite its padding.
+    An exhausted sequence stays at its end, where later tokens overwrite its padding.
     """
-    for offset in range(0, max(map(len, texts)), chunk_size):
+    for offset in range(0, max(map(len, sequences)), chunk_size):
         ids, positions = np.zeros((batch_size, chunk_size), "int32"), np.zeros(batch_size, "int32")
-        for index, (text, start) in enumerate(zip(texts, starts, strict=True)):
-            chunk = text[offset : offset + chunk_size]
-            ids[index, : len(chunk)], positions[index] = chunk, start + min(offset, len(text))
+        for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
+            chunk = sequence[offset : offset + chunk_size]
+            ids[index, : len(chunk)], positions[index] = chunk, start + min(offset, len(sequence))
         yield ids, positions

@@ -59,54 +59,66 @@ def sample_tokens(
     batch. As in keras-hub, `top_p` is a fraction of the whole vocabulary's probability, whatever
     `top_k` is. The settings are `[B]` tensors or scalars.
     """
-    vocabulary_size = logits.shape[1]
-    max_logits = ops.max(logits, axis=1, keepdims=True)
-    temperature, top_k, top_p = (x.reshape(-1, 1) for x in (temperature, top_k, top_p))
-    is_greedy = temperature < MIN_TEMPERATURE
-    is_filtered = ((top_k < vocabulary_size) | (top_p < 1)) & ~is_greedy
-
-    def exponentiate_logits(values: Tensor) -> Tensor:
-        return ops.exp((values - max_logits) / temperature.clip(MIN_TEMPERATURE))
-
-    def draw_index(weights: Tensor) -> Tensor:
-        totals = ops.cumsum(weights, axis=1)
-        return _count_true(totals < uniforms[:, None] * totals[:, -1:])
-
-    def draw_unfiltered() -> Tensor:
-        return draw_index(exponentiate_logits(logits)).clip(0, vocabulary_size - 1)
-
-    def draw_filtered(candidate_counts: Sequence[int]) -> Tensor:
-        candidates, token_ids = select_top_k(logits, count := candidate_counts[0])
-        weights = exponentiate_logits(candidates)
-        mass_before = ops.cumsum(weights, axis=1) - weights
-        total_mass = jit.select_branch(  # Only `top_p` needs it.
-            (top_p < 1).any(),
-            lambda: exponentiate_logits(logits).sum(1)[:, None],
-            lambda: ops.ones_like(max_logits),
-        )
-        is_kept = ops.arange(count, dtype="int32") < top_k
-        is_kept = is_kept & ((mass_before / total_mass < top_p) | (top_p >= 1))
-
-        def draw_candidate() -> Tensor:
-            rank = ops.minimum(draw_index(weights * is_kept), (_count_true(is_kept) - 1).clip(0))
-            return ops.cast(ops.take_along_axis(token_ids, rank[:, None], axis=1)[:, 0], "int32")
-
-        if len(candidate_counts) == 1:
-            return draw_candidate()
-        needs_more = (is_kept[:, -1:] & (top_k > count) & is_filtered).any()
-        draw_from_more = functools.partial(draw_filtered, candidate_counts[1:])
-        return jit.select_branch(needs_more, draw_from_more, draw_candidate)
-
-    counts = [*(count for count in CANDIDATE_COUNTS if count < vocabulary_size), vocabulary_size]
-    argmax = _compute_argmax(logits, max_logits)
+    sampler = _Sampler(logits, uniforms, temperature, top_k, top_p)
+    argmax_ids = _compute_argmax(logits, sampler.max_logits)
     branches = (  # in the order of `Strategy`
-        lambda: argmax,
-        draw_unfiltered,
-        lambda: draw_filtered(counts[:1]),
-        lambda: ops.where(is_filtered[:, 0], draw_filtered(counts), draw_unfiltered()),
+        lambda: argmax_ids,
+        sampler.draw_unfiltered,
+        lambda: sampler.draw_from_candidates(sampler.candidate_counts[0])[0],
+        sampler.draw_general,
     )
-    token_ids = ops.where(is_greedy[:, 0], argmax, jit.switch_branch(strategy, branches))
-    return ops.where(ops.isfinite(ops.sum(logits, axis=1)), token_ids, vocabulary_size)
+    sampled_ids = jit.switch_branch(strategy, branches)
+    token_ids = ops.where(temperature < MIN_TEMPERATURE, argmax_ids, sampled_ids)
+    return ops.where(ops.isfinite(ops.sum(logits, axis=1)), token_ids, logits.shape[1])
+
+
+class _Sampler:
+    """Draws from `[B, V]` logits by inverse transform sampling. Its settings are `[B, 1]`."""
+
+    def __init__(self, logits: Tensor, *settings: Tensor) -> None:
+        self.logits, self.max_logits = logits, ops.max(logits, axis=1, keepdims=True)
+        self.uniforms, self.temperature, self.top_k, self.top_p = (
+            x.reshape(-1, 1) for x in settings
+        )
+        size = self.vocabulary_size = logits.shape[1]
+        self.candidate_counts = [*(count for count in CANDIDATE_COUNTS if count < size), size]
+
+    def compute_weights(self, logits: Tensor) -> Tensor:
+        """Returns unnormalized probabilities."""
+        return ops.exp((logits - self.max_logits) / self.temperature.clip(MIN_TEMPERATURE))
+
+    def draw_index(self, weights: Tensor) -> Tensor:
+        totals = ops.cumsum(weights, axis=1)
+        return _count_true(totals < self.uniforms * totals[:, -1:])
+
+    def draw_unfiltered(self) -> Tensor:
+        return self.draw_index(self.compute_weights(self.logits)).clip(0, self.vocabulary_size - 1)
+
+    def draw_from_candidates(self, count: int) -> tuple[Tensor, Tensor]:
+        """Draws among the top `count` tokens. Also returns whether the filters keep any others."""
+        candidates, token_ids = select_top_k(self.logits, count)
+        weights = self.compute_weights(candidates)
+        total_mass = jit.cond(  # Only `top_p` needs it.
+            (self.top_p < 1).any(),
+            lambda: self.compute_weights(self.logits).sum(1)[:, None],
+            lambda: ops.ones_like(self.max_logits),
+        )
+        mass_before = (ops.cumsum(weights, axis=1) - weights) / total_mass
+        is_kept = ops.arange(count, dtype="int32") < self.top_k
+        is_kept = is_kept & ((mass_before < self.top_p) | (self.top_p >= 1))
+        rank = ops.minimum(self.draw_index(weights * is_kept), (_count_true(is_kept) - 1).clip(0))
+        drawn_ids = ops.take_along_axis(token_ids, rank[:, None], axis=1)[:, 0]
+        return ops.cast(drawn_ids, "int32"), is_kept[:, -1:] & (self.top_k > count)
+
+    def draw_general(self) -> Tensor:
+        """Draws under any settings, from more candidates as long as a sequence needs them."""
+        is_filtered = (self.top_k < self.vocabulary_size) | (self.top_p < 1)
+        is_filtered = is_filtered & (self.temperature >= MIN_TEMPERATURE)
+        result = self.draw_from_candidates(self.candidate_counts[0])
+        for count in self.candidate_counts[1:]:
+            draw_again = functools.partial(self.draw_from_candidates, count)
+            result = jit.cond((result[1] & is_filtered).any(), draw_again, lambda x=result: x)
+        return ops.where(is_filtered[:, 0], result[0], self.draw_unfiltered())
 
 
 def score_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,23 +3,19 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_nanochat import backends
+from keras_nanochat.generation import logprobs
 from keras_nanochat.generation.decode_step import MAX_STEPS, NO_TOKEN, DecodeInputs, DecodeState
-from keras_nanochat.generation.model_runner import ModelRunner
-from keras_nanochat.generation.sampling import SamplingParameters, select_strategy
+from keras_nanochat.generation.sampling import SamplingParameters, Strategy, select_strategy
+from keras_nanochat.generation.shape_policy import MAX_CAPACITY, CacheShape, ShapePolicy
 from keras_nanochat.generation.tools import ToolCallParser
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache, compute_buffer_sizes
 from keras_nanochat.utils.integers import round_up_to_bucket
 
-# Every step reads the whole KV cache, so it starts small and doubles. Up to this many cache slots
-# over all sequences cost little beside the weights, and save the compilations for smaller sizes.
-MIN_CPU_CACHE_SLOTS, MIN_ACCELERATOR_CACHE_SLOTS = 2**9, 2**14
-CPU_CHUNKS_PER_CAPACITY, MIN_CPU_CHUNK_SIZE = 8, 32
 MIN_PAUSE_ID_COUNT = 8
 NON_FINITE_MESSAGE = (
     "The model's logits are not finite, so some weight must be NaN or infinite. Load an earlier "
@@ -55,7 +51,7 @@ class SequenceState:
         stop_ids: The tokens that end it.
         rng: Its own random generator, which gives one number for each token.
         tool: The state of its tool calls, if it may make any.
-        logprob_records: A list to which a `ServingScheduler` appends each token's record, or None.
+        logprob_records: A list to which the scheduler appends each token's record, or None.
         last_token_id: The last token, which the model has yet to process.
         position: That token's position.
     """
@@ -94,26 +90,32 @@ class SequenceState:
 
 
 class Scheduler:
-    """Assigns sequences to batch slots, and decodes them with the model's weights at its creation.
+    """Assigns sequences to batch slots, and decodes them in the shapes that `policy` selects.
 
-    Args:
-        runner: The model's compiled functions.
-        max_batch_size: The most sequences to decode at once. Others wait for a free slot.
-        max_steps: The most tokens that a sequence gets from one `decode_tokens` call.
+    Attributes:
+        failed_sequences: Sequences that were removed for non-finite logits. The caller clears it.
     """
 
-    def __init__(
-        self, runner: ModelRunner, max_batch_size: int, max_steps: int = MAX_STEPS
-    ) -> None:
-        self.runner, self.weights = runner, runner.get_packed_weights()
-        self.max_batch_size, self.max_steps = max_batch_size, max_steps
+    def __init__(self, policy: ShapePolicy) -> None:
+        self.policy, self.runner = policy, policy.runner
         self.waiting: collections.deque[SequenceState] = collections.deque()
+        self.failed_sequences: list[SequenceState] = []
+        self._has_finished_sequence = False
+        self.release_cache()
+        self.refresh_weights()
+
+    def refresh_weights(self) -> None:
+        """Takes the model's current weights. No sequence may be in a slot."""
+        self.weights = self.runner.get_packed_weights()
+
+    def release_cache(self) -> None:
+        """Frees the KV cache, and drops the sequences that are in it. Waiting ones remain."""
         self.slots: list[SequenceState | None] = []
-        self.capacity = 0
         self.cache: KVCache = []
+        self.capacity = 0
         # Prompts are prefilled apart from the batch, one on each replica, and copied to slots.
         self._prefilled_prompts: list[list[int]] = []
-        self._prefill_cache: KVCache | None = None
+        self._prefill_cache: KVCache = []
 
     def add_request(self, sequence: SequenceState) -> None:
         """Queues a sequence, which joins the batch as soon as a slot is free."""
@@ -134,118 +136,90 @@ class Scheduler:
         """Returns the tokens of one compiled call, for which the host synchronizes once."""
         if not self.has_requests:
             return []
+        # After an idle period, or after a sequence has finished, a client may send more requests.
+        expects_requests = self._has_finished_sequence or not any(self.slots)
         self._fill_slots()
-        return self._decode_slots()
-
-    def _decode_slots(self) -> list[Token]:
-        sequences = [sequence for sequence in self.slots if sequence]
-        free_capacity = self.capacity - max(sequence.position for sequence in sequences)
-        state, inputs = self._build_arrays(min(self.max_steps, free_capacity))
+        running = [sequence for sequence in self.slots if sequence]
+        sequence_count = len(running) + len(self.waiting)
+        step_count = self.policy.select_step_count(sequence_count, expects_requests)
+        min_active_count = self.policy.select_min_active_count(len(running))
+        state, inputs = _build_decode_arrays(self.slots, step_count, min_active_count)
         vocabulary_size = self.runner.architecture.vocabulary_size
-        strategy = select_strategy([sequence.sampling for sequence in sequences], vocabulary_size)
-        output_ids = self._call_decode(state, inputs, strategy)
-        for slot_index in np.flatnonzero((output_ids == vocabulary_size).any(axis=0)):
-            self._handle_non_finite_logits(int(slot_index))
-        tokens = [
+        strategy = select_strategy([sequence.sampling for sequence in running], vocabulary_size)
+        outputs, self.cache = self.runner.decode(self.weights, self.cache, state, inputs, strategy)
+        tokens = self._append_tokens(*outputs)
+        self.slots = [s if s and s.remaining_tokens else None for s in self.slots]
+        self._has_finished_sequence = sum(map(bool, self.slots)) < len(running)
+        return tokens
+
+    def warm_up(self, shapes: Sequence[CacheShape]) -> Iterator[CacheShape]:
+        """Compiles all that decoding in `shapes` needs, and yields each shape afterwards."""
+        sampling, rng = SamplingParameters(0, 1, 1), np.random.default_rng(0)
+        sequence = SequenceState(0, [0, 0], 1, sampling, frozenset(), rng, None)
+        for shape in shapes:
+            self._resize_cache(*shape)
+            self.add_request(sequence)
+            self._admit_sequence(0)
+            logprob_options = {False, shape.capacity == MAX_CAPACITY}
+            for strategy, needs_logprobs in itertools.product(Strategy, logprob_options):
+                sequence.logprob_records = [] if needs_logprobs else None
+                arrays = _build_decode_arrays(self.slots, 1, 1)
+                _, self.cache = self.runner.decode(self.weights, self.cache, *arrays, strategy)
+            for other in shapes:
+                if set(self.policy.plan_resize(shape, other)) - {shape} == {other}:
+                    self.runner.resize_cache(self.cache, [0] * other.batch_size, other.capacity)
+            self.release_cache()
+            yield shape
+
+    def _append_tokens(self, output_ids: np.ndarray, records: np.ndarray) -> list[Token]:
+        """Appends `[N, B]` `output_ids` to their sequences, and returns them step by step."""
+        is_failed = (output_ids == self.runner.architecture.vocabulary_size).any(axis=0)
+        for index, sequence in enumerate(self.slots):
+            if sequence and is_failed[index]:
+                self.failed_sequences.append(sequence)
+                self.slots[index] = None
+            elif sequence and sequence.logprob_records is not None:
+                sequence.logprob_records.extend(records[output_ids[:, index] != NO_TOKEN, index])
+        return [
             sequence.append_token(token_id)
             for step_ids in output_ids.tolist()
             for sequence, token_id in zip(self.slots, step_ids, strict=True)
             if sequence and token_id != NO_TOKEN
         ]
-        self.slots = [s if s and s.remaining_tokens else None for s in self.slots]
-        return tokens
-
-    def _call_decode(self, state: DecodeState, inputs: DecodeInputs, strategy: int) -> np.ndarray:
-        ids, self.cache = self.runner.decode(self.weights, self.cache, state, inputs, strategy)
-        return ids
-
-    def _handle_non_finite_logits(self, slot_index: int) -> None:
-        raise FloatingPointError(NON_FINITE_MESSAGE)
-
-    def _build_arrays(self, step_count: int) -> tuple[DecodeState, DecodeInputs]:
-        batch_size, sequences = len(self.slots), [s for s in self.slots if s]
-        pause_id_count = max(len(sequence.pause_ids) for sequence in sequences)
-        pause_id_count = round_up_to_bucket(pause_id_count, MIN_PAUSE_ID_COUNT)
-        # An accelerator keeps going for the others, because each host synchronization idles it.
-        min_active_count = len(sequences) if self.runner.is_on_cpu else 1
-        state = DecodeState(
-            step=np.zeros(1, "int32"),
-            token_ids=np.array([s.last_token_id if s else 0 for s in self.slots], "int32"),
-            positions=np.array([s.position if s else 0 for s in self.slots], "int32"),
-            is_active=np.array([s is not None for s in self.slots]),
-            output_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),
-        )
-        parameters = [(s or sequences[0]).sampling for s in self.slots]
-        inputs = DecodeInputs(
-            uniforms=np.ones((MAX_STEPS, batch_size), "float32"),
-            forced_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),
-            step_limits=np.zeros(batch_size, "int32"),
-            pause_ids=np.full((batch_size, pause_id_count), NO_TOKEN, "int32"),
-            temperature=np.array([p.temperature for p in parameters], "float32"),
-            top_k=np.array([p.top_k for p in parameters], "int32"),
-            top_p=np.array([p.top_p for p in parameters], "float32"),
-            min_active_count=np.array(min_active_count, "int32"),
-        )
-        for index, sequence in enumerate(self.slots):
-            if sequence is None:
-                continue
-            inputs.uniforms[:, index] = sequence.peek_uniforms()
-            inputs.step_limits[index] = min(step_count, sequence.remaining_tokens)
-            inputs.pause_ids[index, : len(sequence.pause_ids)] = sequence.pause_ids
-            if sequence.tool and sequence.tool.forced_ids:
-                forced_ids = list(itertools.islice(sequence.tool.forced_ids, MAX_STEPS))
-                inputs.forced_ids[: len(forced_ids), index] = forced_ids
-        return state, inputs
-
-    def _compute_batch_size(self, sequence_count: int) -> int:
-        """Returns the bucket for `sequence_count`, or the largest within `max_batch_size`."""
-        replica_count, batch_size = backends.sharding.get_replica_count(), 0
-        for size in itertools.count(1):
-            if not _is_batch_bucket(size, self.runner.is_on_cpu):
-                continue
-            if batch_size and size * replica_count > self.max_batch_size:
-                break
-            if (batch_size := size * replica_count) >= sequence_count:
-                break
-        return batch_size
-
-    def _compute_capacity(self, sequences: Sequence[SequenceState], batch_size: int) -> int:
-        # On a mesh, a short prompt writes a chunk of padding while the others are prefilled.
-        replica_count = backends.sharding.get_replica_count()
-        margin = PREFILL_CHUNK_SIZE if replica_count > 1 else 1
-        length = max(max(s.position + 1, len(s.prompt) - 1 + margin) for s in sequences)
-        return self._round_up_capacity(length, batch_size)
-
-    def _round_up_capacity(self, length: int, batch_size: int) -> int:
-        min_slots = MIN_CPU_CACHE_SLOTS if self.runner.is_on_cpu else MIN_ACCELERATOR_CACHE_SLOTS
-        min_slots *= backends.sharding.get_replica_count()
-        min_capacity = min_slots // round_up_to_bucket(batch_size)
-        return round_up_to_bucket(max(length, min_capacity), PREFILL_CHUNK_SIZE)
 
     def _fill_slots(self) -> None:
         """Resizes the batch and the KV cache as needed, and moves waiting sequences to slots."""
         running = [sequence for sequence in self.slots if sequence]
-        batch_size = self._compute_batch_size(len(running) + len(self.waiting))
+        batch_size = self.policy.select_batch_size(len(running) + len(self.waiting))
         joining = list(itertools.islice(self.waiting, batch_size - len(running)))
-        # Each size is a compilation, so a batch shrinks only by much, and only for a long time.
-        is_long = max(s.remaining_tokens for s in running + joining) > PREFILL_CHUNK_SIZE
+        sequences = running + joining
+        # Each size is a compilation, so a batch shrinks only to a quarter, and only for long texts.
+        is_long = max(sequence.remaining_tokens for sequence in sequences) > PREFILL_CHUNK_SIZE
         if running and not (4 * batch_size <= len(self.slots) and is_long):
             batch_size = max(batch_size, len(self.slots))
-        self._fit_cache(running + joining, batch_size)
+        length = max(map(self._compute_needed_length, sequences))
+        capacity = self.policy.select_capacity(length, batch_size, _needs_logprobs(sequences))
+        current = CacheShape(len(self.slots), self.capacity)
+        shapes = self.policy.plan_resize(current, CacheShape(batch_size, capacity))
+        for shape in shapes if running else shapes[-1:]:
+            self._resize_cache(*shape)
         free_indices = [index for index, sequence in enumerate(self.slots) if sequence is None]
         for index in free_indices[: len(joining)]:
             self._admit_sequence(index)
 
-    def _fit_cache(self, sequences: Sequence[SequenceState], batch_size: int) -> None:
-        capacity = self._compute_capacity(sequences, batch_size)
-        self._resize_cache(batch_size, max(self.capacity, capacity))
+    def _compute_needed_length(self, sequence: SequenceState) -> int:
+        """Returns the number of positions that `sequence` may fill until the next call ends."""
+        # On a mesh, a short prompt writes a chunk of padding while the others are prefilled.
+        padding = PREFILL_CHUNK_SIZE if self.policy.replica_count > 1 else 0
+        last_position = sequence.position + min(sequence.remaining_tokens, MAX_STEPS)
+        return max(last_position + 1, len(sequence.prompt) - 1 + padding)
 
     def _resize_cache(self, batch_size: int, capacity: int) -> None:
         sizes = compute_buffer_sizes(self.runner.architecture, capacity)
         self.capacity = capacity
         if batch_size == len(self.slots) and sizes == tuple(x.shape[2] for x in self.cache):
             return
-        self._prefilled_prompts, self._prefill_cache = [], None
+        self._prefilled_prompts, self._prefill_cache = [], []
         indices = [index for index, sequence in enumerate(self.slots) if sequence]
         free_count = batch_size - len(indices)
         self.slots = [*(self.slots[index] for index in indices), *[None] * free_count]
@@ -258,44 +232,65 @@ class Scheduler:
         prompt = self.waiting[0].prompt
         if not any(prompt is other for other in self._prefilled_prompts):
             self._prefill_prompts()
-        source_index = next(i for i, other in enumerate(self._prefilled_prompts) if other is prompt)
-        index, origin = (np.array(x, "int32") for x in (slot_index, source_index))
-        self.cache = self.runner.copy_sequence(self.cache, index, self._prefill_cache, origin)
+        origin = next(i for i, other in enumerate(self._prefilled_prompts) if other is prompt)
+        self.cache = self.runner.copy_sequence(self.cache, slot_index, self._prefill_cache, origin)
         self.slots[slot_index] = self.waiting.popleft()
 
     def _prefill_prompts(self) -> None:
         """Prefills the next prompts without their last tokens, which the first step processes."""
-        replica_count, self._prefilled_prompts = backends.sharding.get_replica_count(), []
+        replica_count, prompts = self.policy.replica_count, [self.waiting[0].prompt]
         for sequence in self.waiting:
-            if self._prefilled_prompts and sequence.prompt is self._prefilled_prompts[-1]:
-                continue
-            capacity = self._compute_capacity([sequence], len(self.slots))
-            if len(self._prefilled_prompts) == replica_count or capacity > self.capacity:
+            fits_cache = self._compute_needed_length(sequence) <= self.capacity
+            if len(prompts) == replica_count or not fits_cache:
                 break
-            self._prefilled_prompts.append(sequence.prompt)
-        cache = self._prefill_cache or self.runner.allocate_cache(replica_count, self.capacity)
-        prefixes = [prompt[:-1] for prompt in self._prefilled_prompts]
-        chunk_size = _select_chunk_size(self.capacity, self.runner.is_on_cpu)
-        self._prefill_cache = self.runner.prefill(
-            self.weights, cache, prefixes, chunk_size=chunk_size
-        )
+            if sequence.prompt is not prompts[-1]:
+                prompts.append(sequence.prompt)
+        cache = self._prefill_cache
+        if not (cache and self.policy.reuses_prefill_cache):
+            cache = self.runner.allocate_cache(replica_count, self.capacity)
+        prefixes = [prompt[:-1] for prompt in prompts]
+        chunk_size = self.policy.select_chunk_size(self.capacity)
+        cache = self.runner.prefill(self.weights, cache, prefixes, chunk_size=chunk_size)
+        self._prefilled_prompts, self._prefill_cache = prompts, cache
 
 
-def _select_chunk_size(capacity: int, is_on_cpu: bool) -> int:
-    """Returns the tokens per prefill call. Padding costs a CPU as much time as tokens do.
-
-    It depends on `capacity` and not on the prompt, so that a new prompt compiles nothing.
-    """
-    if not is_on_cpu:
-        return PREFILL_CHUNK_SIZE
-    return min(max(capacity // CPU_CHUNKS_PER_CAPACITY, MIN_CPU_CHUNK_SIZE), PREFILL_CHUNK_SIZE)
+def _needs_logprobs(sequences: Sequence[SequenceState]) -> bool:
+    return any(sequence.logprob_records is not None for sequence in sequences)
 
 
-def _is_batch_bucket(size: int, is_on_cpu: bool) -> bool:
-    """Padding costs a CPU time, so it gets 1, 2, 4, 6, 8, 12, 16, 24 and so on.
-
-    An accelerator, where padding is cheaper than a compilation, gets 1, 4, 16, 32, 64 and so on.
-    """
-    if is_on_cpu:
-        return size != 3 and size in (round_up_to_bucket(size), round_up_to_bucket(size) * 3 // 4)
-    return size == round_up_to_bucket(size) and size not in (2, 8)
+def _build_decode_arrays(
+    slots: Sequence[SequenceState | None], step_count: int, min_active_count: int
+) -> tuple[DecodeState, DecodeInputs]:
+    """Returns the initial state and the inputs of a call of up to `step_count` steps."""
+    batch_size, running = len(slots), [sequence for sequence in slots if sequence]
+    record_size = logprobs.RECORD_SIZE if _needs_logprobs(running) else 0
+    state = DecodeState(
+        step=np.zeros(1, "int32"),
+        token_ids=np.array([s.last_token_id if s else 0 for s in slots], "int32"),
+        positions=np.array([s.position if s else 0 for s in slots], "int32"),
+        is_active=np.array([s is not None for s in slots]),
+        output_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),
+        logprob_records=np.zeros((MAX_STEPS, batch_size, record_size), "float32"),
+    )
+    pause_id_count = round_up_to_bucket(max(len(s.pause_ids) for s in running), MIN_PAUSE_ID_COUNT)
+    parameters = [(sequence or running[0]).sampling for sequence in slots]
+    inputs = DecodeInputs(
+        uniforms=np.ones((MAX_STEPS, batch_size), "float32"),
+        forced_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),
+        step_limits=np.zeros(batch_size, "int32"),
+        pause_ids=np.full((batch_size, pause_id_count), NO_TOKEN, "int32"),
+        temperature=np.array([p.temperature for p in parameters], "float32"),
+        top_k=np.array([p.top_k for p in parameters], "int32"),
+        top_p=np.array([p.top_p for p in parameters], "float32"),
+        min_active_count=np.array(min_active_count, "int32"),
+    )
+    for index, sequence in enumerate(slots):
+        if sequence is None:
+            continue
+        inputs.uniforms[:, index] = sequence.peek_uniforms()
+        inputs.step_limits[index] = min(step_count, sequence.remaining_tokens)
+        inputs.pause_ids[index, : len(sequence.pause_ids)] = sequence.pause_ids
+        if sequence.tool and sequence.tool.forced_ids:
+            forced_ids = list(itertools.islice(sequence.tool.forced_ids, MAX_STEPS))
+            inputs.forced_ids[: len(forced_ids), index] = forced_ids
+    return state, inputs

@@ -9,9 +9,9 @@ from typing import Any
 
 import keras
 
-from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint, find_run_model
+from keras_nanochat.generation.model_runner import select_default_dtype
 from keras_nanochat.run_store import fingerprint as identity
 from keras_nanochat.run_store import layout, storage
 from keras_nanochat.utils.logging import logger
@@ -123,9 +123,7 @@ def load_for_inference(
     model: str | os.PathLike, dtype: str | None = None, step: int | None = None
 ) -> NanochatCausalLM:
     """Loads a model in "float32", "bfloat16" or "int8". The default depends on the device."""
-    device = backends.devices.get_device_info()
-    use_bfloat16 = device.has_bfloat16 and (device.platform != "cpu" or dtype == "int8")
-    default_dtype = "bfloat16" if use_bfloat16 else "float32"
+    default_dtype = select_default_dtype(is_int8=dtype == "int8")
     lm = from_preset(model, dtype=default_dtype if dtype in (None, "int8") else dtype, step=step)
     if dtype == "int8" and not lm.backbone.get_int8_paths():
         lm.quantize("int8")

@@ -12,7 +12,8 @@ import uvicorn
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.serve import ServeSettings
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.generation.serving_scheduler import MAX_CAPACITY, ServingScheduler
+from keras_nanochat.generation.scheduler import Scheduler
+from keras_nanochat.generation.shape_policy import MAX_CAPACITY, ServingPolicy
 from keras_nanochat.server import notebook
 from keras_nanochat.server.access import AccessPolicy
 from keras_nanochat.server.app import create_app
@@ -128,13 +129,12 @@ class Server:
         return f"Server(url={self.url!r}, model_name={self.model_name!r})"
 
 
-def _create_scheduler(engine: Engine, settings: ServeSettings) -> ServingScheduler:
+def _create_scheduler(engine: Engine, settings: ServeSettings) -> Scheduler:
     """Returns a scheduler for which every function is compiled."""
     default_size = max(1, min(DEFAULT_BATCH_SIZE, engine.compute_max_batch_size(MAX_CAPACITY)))
-    batch_size, max_steps = settings.batch_size or default_size, engine.compute_streaming_steps()
-    scheduler = ServingScheduler(engine.runner, batch_size, max_steps)
-    shape_count = len(scheduler.get_shapes())
-    logger.info(f"Compiling the decode steps for batch_size={scheduler.max_batch_size}.")
-    for index, _ in enumerate(scheduler.warm_up(), start=1):
-        logger.info(f"Compiled {index} of {shape_count}.")
+    policy = ServingPolicy(engine.runner, settings.batch_size or default_size)
+    scheduler, shapes = Scheduler(policy), policy.list_shapes()
+    logger.info(f"Compiling the decode steps for batch_size={policy.batch_sizes[-1]}.")
+    for index, _ in enumerate(scheduler.warm_up(shapes), start=1):
+        logger.info(f"Compiled {index} of {len(shapes)}.")
     return scheduler

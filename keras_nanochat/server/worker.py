@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, SequenceState, Token
-from keras_nanochat.generation.serving_scheduler import ServingScheduler
+from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, Scheduler, SequenceState, Token
 from keras_nanochat.server.schemas import APIError
 from keras_nanochat.utils.logging import logger
 
@@ -42,9 +41,9 @@ class DecodeWorker:
         reserved_indices: The `index` of each sequence that was submitted and is not yet released.
     """
 
-    def __init__(self, scheduler: ServingScheduler, max_queue_length: int) -> None:
+    def __init__(self, scheduler: Scheduler, max_queue_length: int) -> None:
         self.scheduler = scheduler
-        self.max_sequence_count = scheduler.max_batch_size + max_queue_length
+        self.max_sequence_count = scheduler.policy.batch_sizes[-1] + max_queue_length
         self.reserved_indices: set[int] = set()
         self._indices = itertools.count()
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -97,7 +96,7 @@ class DecodeWorker:
                 continue
             try:
                 if is_idle:  # A model in memory may have been trained since the last request.
-                    self.scheduler.weights = self.scheduler.runner.get_packed_weights()
+                    self.scheduler.refresh_weights()
                 self._publish_tokens(self.scheduler.decode_tokens())
             except Exception as error:
                 self._recover_from_error(error)

@@ -12,9 +12,9 @@ import keras_nanochat as kn
 from keras_nanochat.cli import chat as command
 from keras_nanochat.cli.main import main
 from keras_nanochat.generation import chat
-from keras_nanochat.generation.calculator import evaluate_expression
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.model_runner import get_model_runner
+from keras_nanochat.generation.tools import evaluate_expression
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,8 @@ def mock_sampled_tokens(lm, monkeypatch):
 
         def decode_one_token(weights, cache, state, inputs, strategy):
             sampled_id, forced_id = next(tokens), inputs.forced_ids[0, 0]
-            return np.array([[sampled_id if forced_id < 0 else forced_id]]), cache
+            output_ids = np.array([[sampled_id if forced_id < 0 else forced_id]])
+            return (output_ids, None), cache
 
         monkeypatch.setattr(get_model_runner(lm), "decode", decode_one_token)
 
@@ -51,14 +52,14 @@ def mock_sampled_tokens(lm, monkeypatch):
 def test_calculator_agrees_with_python_on_random_expressions():
     rng = np.random.default_rng(0)
 
-    def expression(depth):
+    def generate_expression(depth):
         if not depth or rng.random() < 0.2:
             return rng.choice(["0", "7", "12", "999", "2.5", ".5", "-3"])
-        text = f"{expression(depth - 1)} {rng.choice(['+', '-', '*', '/', '//'])} "
-        text += expression(depth - 1)
+        text = f"{generate_expression(depth - 1)} {rng.choice(['+', '-', '*', '/', '//'])} "
+        text += generate_expression(depth - 1)
         return f"({text})" if rng.random() < 0.5 else text
 
-    for text in (expression(4) for _ in range(2000)):
+    for text in (generate_expression(4) for _ in range(2000)):
         try:
             expected = str(eval(text))
         except ZeroDivisionError:
@@ -71,6 +72,7 @@ def test_calculator_counts_rejects_and_works_in_threads():
     """Upstream's 670."""
     answers = {"'strawberry'.count('r')": "3", '"a,b".count(",")': "1", "1,000 * 3": "3000"}
     rejected = ["9**9**9", "__import__('os')", "'a' * 9", "", "1 +", "(" * 400, "9" * 10**6, "1e9"]
+    rejected += ["...", "1, 2", "1.5,3", "(1)(2)", "()", "-" * 999 + "(", "1 # 2", "1_0"]
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         assert list(pool.map(evaluate_expression, answers)) == list(answers.values())
         assert set(pool.map(evaluate_expression, rejected)) == {None}
@@ -153,7 +155,7 @@ def test_other_samplers_run_over_the_same_cache(lm, sampler):
     np.testing.assert_array_equal(lm.generate(batch, stop_token_ids=None)["token_ids"], expected)
 
 
-def test_score(lm):
+def test_score_matches_the_forward_pass(lm):
     ids, seen = generate_token_ids(2, 9), []
     logits = to_numpy(lm(build_inputs(ids)))
     scored = lm.score(ids, layer_intercept_fn=lambda x, index: seen.append(index) or x)
@@ -166,7 +168,7 @@ def test_score(lm):
     assert seen == [-1, 0]
 
 
-def test_the_command_keeps_history_and_survives_ctrl_c(
+def test_the_command_keeps_history_and_continues_after_ctrl_c(
     lm, mock_sampled_tokens, monkeypatch, capsys
 ):
     seen, stream = [], lm.stream

@@ -44,12 +44,14 @@ def test_greedy_tokens_equal_upstreams(generation):
 
 def test_cached_logits_equal_full_logits_past_the_window_and_at_every_split(lm):
     """Upstream's 456 and 756. Sequence N is prefilled to token N, then decoded token by token."""
-    rows, runner = 40, get_model_runner(lm)
+    row_count, runner = 40, get_model_runner(lm)
     # past both windows, and the ends of both ring buffers
     ids, weights = generate_token_ids(1, 440), runner.get_packed_weights()
     full = to_numpy(lm(build_inputs(ids)))[0]
-    splits = np.array([*range(rows - 6), 127, 128, 129, 256, 383, 400], "int32")
-    cache = runner.prefill(weights, runner.allocate_cache(rows, 1024), [ids[0, :n] for n in splits])
+    splits = np.array([*range(row_count - 6), 127, 128, 129, 256, 383, 400], "int32")
+    cache = runner.prefill(
+        weights, runner.allocate_cache(row_count, 1024), [ids[0, :n] for n in splits]
+    )
     for starts in (splits + step for step in range(40)):
         logits, cache = runner.compute_next_logits(weights, cache, ids[0, starts], starts)
         np.testing.assert_allclose(to_numpy(logits), full[starts], rtol=0, atol=1e-4)
@@ -86,7 +88,7 @@ def test_samples_are_independent_from_the_first_token_and_follow_the_seed(lm):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(0.7, 2000, 1), (1, 3, 1), (2, 100, 1), (1, 2000, 0.9)]
 )
-def test_sampling_draws_from_the_right_distribution(temperature, top_k, top_p):
+def test_sampled_frequencies_match_the_filtered_probabilities(temperature, top_k, top_p):
     logits = np.random.default_rng(0).normal(0, 2, 2000).astype("float32")
     probabilities = np.exp(logits / temperature) / np.exp(logits / temperature).sum()
     order = np.argsort(-probabilities)
@@ -95,9 +97,9 @@ def test_sampling_draws_from_the_right_distribution(temperature, top_k, top_p):
     ]
     expected = np.zeros(2000)
     expected[kept] = probabilities[kept] / probabilities[kept].sum()
-    evenly = (np.arange(500, dtype="float32") + 0.5) / 500
+    uniforms = (np.arange(500, dtype="float32") + 0.5) / 500
     settings = np.float32(temperature), np.int32(top_k), np.float32(top_p)
-    arguments = map(keras.ops.convert_to_tensor, (np.tile(logits, (500, 1)), evenly, *settings))
+    arguments = map(keras.ops.convert_to_tensor, (np.tile(logits, (500, 1)), uniforms, *settings))
     drawn = to_numpy(sampling.sample_tokens(*arguments))
     assert set(drawn) <= set(kept)
     np.testing.assert_allclose(np.bincount(drawn, minlength=2000) / 500, expected, atol=1.01 / 500)
@@ -108,8 +110,8 @@ def test_blocked_top_k_selects_the_largest_logits():
     logits = np.random.default_rng(0).normal(-9, 1, (50, 9001)).astype("float32")
     best = np.array([*range(20), *range(100, 8000, 400), *range(8991, 9001)])
     logits[:, best] = -np.arange(50) / 1000
-    evenly = (np.arange(50, dtype="float32") + 0.5) / 50
-    arguments = logits, evenly, np.float32(1), np.int32(50), np.float32(1)
+    uniforms = (np.arange(50, dtype="float32") + 0.5) / 50
+    arguments = logits, uniforms, np.float32(1), np.int32(50), np.float32(1)
     drawn = sampling.sample_tokens(*map(keras.ops.convert_to_tensor, arguments))
     assert to_numpy(drawn).tolist() == best.tolist()
 
@@ -135,12 +137,12 @@ def test_new_weights_are_used_and_bad_ones_are_reported():
 
 
 def test_threads_share_a_model(lm):
-    def answer(prompt):
+    def generate_reply(prompt):
         return kn.Engine(lm).generate([prompt], 20, **GREEDY)
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(answer, generate_prompts(3, 4, 5, 6))) == [
-            *map(answer, generate_prompts(3, 4, 5, 6))
+        assert list(pool.map(generate_reply, generate_prompts(3, 4, 5, 6))) == [
+            *map(generate_reply, generate_prompts(3, 4, 5, 6))
         ]
 
 
@@ -163,15 +165,15 @@ def test_low_precision_logits_stay_near_float32(dtype):
     "layout",
     [{"model_parallel": 2}, pytest.param({"layout": "data"}, marks=pytest.mark.verify)],
 )
-def test_on_a_mesh(layout):
-    def answers():
+def test_a_mesh_gives_one_devices_tokens(layout):
+    def generate_samples():
         engine = kn.Engine(build_tiny_lm(num_layers=1, sequence_length=160, hidden_dim=64))
         prompts = generate_prompts(140, 3, 9, 1, 20, 6, 7, 8, 9)
         return engine.generate(prompts[:1], 6, **GREEDY), engine.generate(prompts, 6, seed=0)
 
-    expected = answers()
+    expected = generate_samples()
     kn.distribute(**layout)
-    assert answers() == expected
+    assert generate_samples() == expected
 
 
 @pytest.mark.parametrize(
@@ -194,15 +196,15 @@ def test_invalid_arguments_are_rejected(lm, arguments, message):
 
 def test_two_hundred_prompts_compile_only_their_buckets(monkeypatch):
     lm, rng = build_tiny_lm(num_layers=1, sequence_length=100), np.random.default_rng(0)
-    traces, call = collections.Counter(), lm.backbone.call_with_cache
+    traces, call = collections.Counter(), lm.backbone.compute_cached_hidden_states
 
-    def counted(token_ids, cache, *rest, **options):  # Python runs only during tracing.
+    def count_trace(token_ids, cache, *rest, **options):  # Python runs only during tracing.
         traces[(*token_ids.shape, cache[1].shape[2])] += 1
         return call(token_ids, cache, *rest, **options)
 
-    monkeypatch.setattr(lm.backbone, "call_with_cache", counted)
+    monkeypatch.setattr(lm.backbone, "compute_cached_hidden_states", count_trace)
 
-    def ask(seed):
+    def generate_randomly(seed):
         kn.Engine(lm).generate(
             generate_prompts(*rng.integers(1, 101, (1, 3)[seed % 2])),
             int(rng.integers(1, 6)),
@@ -213,10 +215,10 @@ def test_two_hundred_prompts_compile_only_their_buckets(monkeypatch):
         )
         lm.backbone.exit.backout_lambda.assign(rng.random())
 
-    ask(0), ask(1)
+    generate_randomly(0), generate_randomly(1)
     with kn.portability.no_recompiles(strict=True):
         for seed in range(2, 100):
-            ask(seed)
+            generate_randomly(seed)
     # Batches of 1 and 4, each with a prefill and a decode function.
     assert len(traces) <= 4 and set(traces.values()) == {1}
 

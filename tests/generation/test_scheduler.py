@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import assert_greedy, build_tiny_lm, generate_token_ids
+from helpers import assert_greedy, build_tiny_lm, generate_token_ids, jax_only
 
 import keras_nanochat as kn
+from keras_nanochat import backends
 from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.generation.sampling import SamplingParameters
 from keras_nanochat.generation.scheduler import Scheduler, SequenceState
+from keras_nanochat.generation.shape_policy import ShapePolicy
 
 # Greedy, unfiltered, a small top_k, and top_p: one setting for each sampling strategy.
 SETTINGS = [(0, 500, 1), (1, 500, 1), (0.7, 5, 1), (1, 500, 0.8)]
@@ -22,6 +24,12 @@ def build_sequence(index, token_count=40, stop_ids=()):
     prompt = generate_token_ids(1, 3 + index, seed=index)[0].tolist()
     sampling, rng = SamplingParameters(*SETTINGS[index]), np.random.default_rng(index)
     return SequenceState(index, prompt, token_count, sampling, frozenset(stop_ids), rng, None)
+
+
+def build_scheduler(lm, max_batch_size, **policy_attributes):
+    policy = ShapePolicy(get_model_runner(lm), max_batch_size)
+    vars(policy).update(policy_attributes)
+    return Scheduler(policy)
 
 
 def decode_all(scheduler, *sequences):
@@ -48,18 +56,16 @@ def test_128_tokens_take_at_most_16_host_synchronizations(lm, method, monkeypatc
 
 
 @pytest.mark.parametrize("is_on_cpu", [True, False])
-def test_sequences_with_other_settings_join_and_leave_without_effect(lm, is_on_cpu, monkeypatch):
+def test_sequences_with_other_settings_join_and_leave_without_effect(lm, is_on_cpu):
     """With `is_on_cpu=False`, a stopped sequence stays in the call while the others continue."""
-    runner = get_model_runner(lm)
     expected = [
-        select_ids(decode_all(Scheduler(runner, 1, max_steps=1), build_sequence(index)), index)
+        select_ids(decode_all(build_scheduler(lm, 1, max_steps=1), build_sequence(index)), index)
         for index in range(4)
     ]
     stop_id = expected[1][20]
     expected[1] = expected[1][: expected[1].index(stop_id) + 1]
 
-    monkeypatch.setattr(runner, "is_on_cpu", is_on_cpu)
-    scheduler, cancelled = Scheduler(runner, 4), build_sequence(0)
+    scheduler, cancelled = build_scheduler(lm, 4, is_on_cpu=is_on_cpu), build_sequence(0)
     scheduler.add_request(cancelled)
     tokens = scheduler.decode_tokens()
     for sequence in (build_sequence(1, stop_ids=[stop_id]), build_sequence(2), build_sequence(3)):
@@ -72,6 +78,24 @@ def test_sequences_with_other_settings_join_and_leave_without_effect(lm, is_on_c
     assert [select_ids(tokens, index) for index in range(4)] == expected
 
 
+@jax_only
+def test_the_gpu_loop_has_no_data_dependent_control_flow_and_gives_the_same_tokens(lm):
+    """The last prompt fills its KV cache to the end, after which inactive steps still run."""
+
+    def generate_samples(lm):
+        scheduler = build_scheduler(lm, 4)
+        return decode_all(scheduler, *(build_sequence(i, 122 if i == 3 else 9) for i in range(4)))
+
+    expected, gpu_lm = generate_samples(lm), build_tiny_lm(num_layers=1, sequence_length=160)
+    with backends.devices.override_platform("gpu"):
+        runner, programs = get_model_runner(gpu_lm), []
+        runner.get_packed_weights()
+        loop = runner.decode_loop
+        runner.decode_loop = lambda *args: programs.append(loop.trace(*args).jaxpr) or loop(*args)
+        assert generate_samples(gpu_lm) == expected
+    assert "scan[" in (text := str(programs[0])) and "while[" not in text and "cond[" not in text
+
+
 def test_a_tool_result_is_forced_inside_a_compiled_call():
     lm = kn.from_preset()
     assert "<<347*12=4164>>" in lm.chat("What is 347 * 12?", temperature=0)
@@ -79,11 +103,11 @@ def test_a_tool_result_is_forced_inside_a_compiled_call():
 
 @pytest.mark.one_backend
 def test_padding_is_under_a_third_of_a_cpu_batch(lm):
-    scheduler = Scheduler(get_model_runner(lm), 256)
+    policy = ShapePolicy(get_model_runner(lm), 256)
     for count in range(5, 257):
-        assert count <= scheduler._compute_batch_size(count) < 1.5 * count
-    assert scheduler._compute_batch_size(11) == 12
-    assert Scheduler(get_model_runner(lm), 7)._compute_batch_size(100) == 6
+        assert count <= policy.select_batch_size(count) < 1.5 * count
+    assert policy.select_batch_size(11) == 12
+    assert ShapePolicy(get_model_runner(lm), 7).select_batch_size(100) == 6
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import keras
-import numpy as np
 
 from keras_nanochat.backends.common import Function, Tensor
 from keras_nanochat.backends.jax import devices, sharding
@@ -22,37 +21,44 @@ def jit_function(
     return lambda *args: jax.block_until_ready(compiled(*args))
 
 
-def jit_layers(function: Function) -> Function:
-    return jit_function(function, donate=1)
+def jit_layers(function: Function, is_in_loop: bool = False) -> Function:
+    # A nested `jit` is traced once for all the loops that call it.
+    return jax.jit(function, inline=True) if is_in_loop else jit_function(function, donate=1)
 
 
-def jit_decode_loop(forward: Function, advance: Function, condition: Function) -> Function:
+def fuse_kernels(function: Function) -> Function:
+    return function
+
+
+def _can_branch() -> bool:
+    """On a GPU, XLA reads the predicate of every loop and conditional on the host."""
+    return devices.get_platform() != "gpu"
+
+
+def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
     def decode_tokens(
-        weights: Any, cache: list, state: Any, inputs: tuple, strategy: Tensor
+        weights: Any, cache: list, state: Any, inputs: tuple, branch: Tensor, step_count: int
     ) -> tuple:
         def run_step(carry: tuple) -> tuple:
-            cache, state = carry
-            logits, cache = forward(weights, cache, state.token_ids[:, None], state.positions)
-            return cache, advance(logits, state, inputs, strategy)
+            return step(weights, carry[1], carry[0], inputs, branch)
 
-        cache, state = jax.lax.while_loop(
-            lambda x: condition(x[1], inputs), run_step, (cache, state)
-        )
-        return replicate_array(state.output_ids), cache
+        carry = state, cache
+        if _can_branch():
+            state, cache = jax.lax.while_loop(lambda x: condition(x[0], inputs), run_step, carry)
+        else:
+            state, cache = jax.lax.fori_loop(0, max_steps, lambda _, x: run_step(x), carry)
+        return jax.tree.map(replicate_array, state), cache
 
-    compiled = jit_layers(decode_tokens)
-    return lambda weights, cache, state, inputs, strategy, max_steps: compiled(
-        weights, cache, state, inputs, np.int32(strategy)
-    )
+    return jit_function(decode_tokens, donate=1, static=None if _can_branch() else 4)
 
 
 def switch_branch(index: Tensor, branches: Sequence[Function]) -> Tensor:
-    """Compiles all branches together, so that a new `index` compiles nothing."""
-    return jax.lax.switch(index, branches)
+    """A traced `index` compiles all branches together, so that a new value compiles nothing."""
+    return branches[index]() if isinstance(index, int) else jax.lax.switch(index, branches)
 
 
-def select_branch(condition: Tensor, general: Function, shortcut: Function) -> Tensor:
-    return jax.lax.cond(condition, general, shortcut)
+def cond(predicate: Tensor, true_fn: Function, false_fn: Function) -> Any:
+    return jax.lax.cond(predicate, true_fn, false_fn) if _can_branch() else true_fn()
 
 
 def replicate_array(array: Tensor) -> Tensor:

@@ -35,10 +35,9 @@ class GraphedFunction:
         self._graphs: collections.OrderedDict[tuple, tuple] = collections.OrderedDict()
         self._stream = torch.cuda.Stream()
 
-    def __call__(
-        self, resident: Sequence[Tensor], inputs: Sequence[Tensor], repeat_count: int = 1
-    ) -> Any:
+    def __call__(self, *tensors: Tensor, repeat_count: int = 1) -> Any:
         """Calls the function `repeat_count` times, and returns a copy of its last result."""
+        resident, inputs = tensors[: -len(self.buffers)], tensors[-len(self.buffers) :]
         addresses = tuple(x.data_ptr() for x in resident)
         with _LOCK:
             if addresses not in self._graphs:

@@ -24,7 +24,7 @@ def _convert_to_tensor(value: Any) -> Any:
 def jit_function(
     function: Function, donate: int | None = None, static: int | None = None
 ) -> Function:
-    """Does not compile: torch runs a small function fast enough as it is."""
+    """Runs `function` eagerly, since it has too few operations to repay tracing."""
     if xla.is_active():  # PyTorch/XLA cannot take views of inference tensors.
         return xla.wrap_step(torch.no_grad()(lambda *args: function(*xla.transfer_arrays(args))))
     return torch.inference_mode()(lambda *args: function(*map(_convert_to_tensor, args)))
@@ -42,129 +42,95 @@ def _optimize_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
-def _trace_flat(function: Function, args: tuple) -> torch.fx.GraphModule:
-    """Returns the graph of `function` as a function of the leaves of `args`."""
-    leaves, structure = pytree.tree_flatten(args)
-
-    def call_with_leaves(*leaves: Tensor) -> Any:
-        return function(*pytree.tree_unflatten(leaves, structure))
-
-    call_with_leaves.__name__ = function.__name__
-    return compiler.trace_graph(call_with_leaves, tuple(leaves))
+def _get_shapes(args: tuple) -> tuple:
+    return tuple(getattr(x, "shape", x) for x in pytree.tree_leaves(args))
 
 
-def _get_shapes(*args: Any) -> tuple:
-    return tuple(x.shape for x in pytree.tree_leaves(args))
+def _trace_for_each_shape(function: Function, build_for_gpu: Function) -> Function:
+    """Runs `function` from traced graphs. The shapes of `args[1:]` determine those of `args[0]`.
 
-
-def jit_layers(function: Function) -> Function:
-    """Traces `function`, which leaves Keras's Python out of each call.
-
-    The graph is not compiled, because `torch.compile` cannot take oneDNN's packed kernels.
+    On a GPU, `build_for_gpu(graph, args)` replaces a graph, as a function of the leaves of `args`.
     """
-    if xla.is_active():
-        return jit_function(function)
     graphs: dict[tuple, Function] = {}
 
-    def compute_result(*args: Any) -> Any:
-        return function(*args)[0]
+    def call_traced(*args: Any) -> Any:
+        leaves, structure = pytree.tree_flatten(args)
+        if (key := _get_shapes(args[1:])) not in graphs:
 
-    compute_result.__name__ = function.__name__
+            def call_with_leaves(*leaves: Tensor) -> Any:
+                return function(*pytree.tree_unflatten(leaves, structure))
 
-    @torch.inference_mode()
-    def call_traced(weights: Any, state: Any, *inputs: Any) -> Any:
-        inputs = tuple(map(_convert_to_tensor, inputs))
-        uses_cuda_graph = cuda_graphs.supports_graphs(inputs[0])
-        if (key := _get_shapes(state, inputs)) not in graphs:
-            graph = _optimize_graph(_trace_flat(compute_result, (weights, state, *inputs)))
-            graphs[key] = GraphedFunction(graph, inputs) if uses_cuda_graph else graph
-        resident = pytree.tree_leaves((weights, state))
-        if uses_cuda_graph:
-            return graphs[key](resident, inputs), state
-        return graphs[key](*resident, *inputs), state
+            call_with_leaves.__name__ = function.__name__
+            graph = _optimize_graph(compiler.trace_graph(call_with_leaves, tuple(leaves)))
+            is_on_gpu = cuda_graphs.supports_graphs(leaves[0])
+            graphs[key] = build_for_gpu(graph, args) if is_on_gpu else graph
+        return graphs[key](*leaves)
 
     return call_traced
 
 
-def jit_decode_loop(forward: Function, advance: Function, condition: Function) -> Function:
-    """On a GPU, replays one step's CUDA graph `max_steps` times: `condition` would stall it."""
+def _compile_graph(graph: torch.fx.GraphModule, args: tuple) -> Function:
+    """Compiles and checks a graph where Triton runs: on Linux, on GPUs from Ampere on."""
+    if not devices.get_device_info().can_compile:
+        return graph
+    compiled, leaves = compiler.compile_function(graph), pytree.tree_leaves(args)
+    check_against_reference("The compiled decode step", compiled(*leaves), graph(*leaves))
+    return compiled
+
+
+def jit_layers(function: Function, is_in_loop: bool = False) -> Function:
+    """Traces `function`, which leaves Keras's Python out of each call.
+
+    On a CPU the graph is not compiled, because `torch.compile` cannot take oneDNN's packed kernels.
+    """
     if xla.is_active():
-        return _build_xla_decode_loop(forward, advance)
-    traced_logits = jit_layers(forward)
-    forward_functions: dict[tuple, tuple[Callable, torch.Size]] = {}
+        return function if is_in_loop else jit_function(function)
+
+    def compute_result(*args: Any) -> Any:
+        return function(*args)[0]  # The cache is written in place.
+
+    def capture_graph(graph: torch.fx.GraphModule, args: tuple) -> Function:
+        return GraphedFunction(graph, args[2:])
+
+    compute_result.__name__ = function.__name__
+    traced = _trace_for_each_shape(compute_result, _compile_graph if is_in_loop else capture_graph)
+    return jit_function(lambda weights, cache, *inputs: (traced(weights, cache, *inputs), cache))
+
+
+def fuse_kernels(function: Function) -> Function:
+    """Compiles `function` on a GPU. On a CPU it stays eager, so that `cond` can skip work."""
+    compiled = _trace_for_each_shape(function, _compile_graph)
+    return lambda *args: (compiled if cuda_graphs.supports_graphs(args[0]) else function)(*args)
+
+
+def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
+    """A GPU or an XLA device runs `step_count` steps, because reading `condition` would stall."""
+    run_step = jit_function(step) if xla.is_active() else step
     graphs: dict[tuple, GraphedFunction] = {}
 
-    def build_step(weights: Any, cache: list, state: Any, inputs: tuple, strategy: int) -> Callable:
-        def compute_step_logits(weights: Any, cache: list, *inputs: Tensor) -> Tensor:
-            return forward(weights, cache, inputs[0][:, None], inputs[1])[0]
-
-        def update_state(logits: Tensor, state: Any, inputs: tuple) -> None:
-            for old, new in zip(state, advance(logits, state, inputs, strategy), strict=True):
-                old.copy_(new)
-
-        args = weights, cache, state.token_ids, state.positions
-        if (key := _get_shapes(cache)) not in forward_functions:
-            graph = _trace_flat(compute_step_logits, args)
-            fused, leaves = _fuse_kernels(graph), pytree.tree_leaves(args)
-            logits = fused(*leaves)
-            check_against_reference("The compiled decode step", logits, graph(*leaves))
-            forward_functions[key] = fused, logits.shape
-        compute_logits, logits_shape = forward_functions[key]
-        logits = torch.empty(logits_shape, device=state.step.device)
-        update = _fuse_kernels(_trace_flat(update_state, (logits, state, inputs)))
-        buffer_count, state_type = len(state) + len(inputs), type(state)
-
-        def run_step(*leaves: Tensor) -> Tensor:
-            resident, buffers = leaves[:-buffer_count], leaves[-buffer_count:]
-            state = state_type(*buffers[: len(state_type._fields)])
-            update(compute_logits(*resident, state.token_ids, state.positions), *buffers)
-            return state.output_ids
-
-        return run_step
-
-    @torch.inference_mode()
-    def decode_tokens(
-        weights: Any, cache: list, state: Any, inputs: tuple, strategy: int, max_steps: int
+    def run_loop(
+        weights: Any, cache: list, state: Any, inputs: tuple, branch: int, step_count: int
     ) -> tuple:
         state, inputs = pytree.tree_map(_convert_to_tensor, (state, inputs))
-        if not cuda_graphs.supports_graphs(state.step):
-            while condition(state, inputs):
-                logits, _ = traced_logits(weights, cache, state.token_ids[:, None], state.positions)
-                state = advance(logits, state, inputs, strategy)
-            return state.output_ids, cache
-        if (key := (strategy, *_get_shapes(cache, inputs))) not in graphs:
-            step = build_step(weights, cache, state, inputs, strategy)
-            graphs[key] = GraphedFunction(step, [*state, *inputs])
-        resident = pytree.tree_leaves((weights, cache))
-        return graphs[key](resident, [*state, *inputs], max_steps), cache
+        if not cuda_graphs.supports_graphs(state[0]):
+            for _ in range(step_count):
+                state, cache = run_step(weights, cache, state, inputs, branch)
+                if not xla.is_active() and not condition(state, inputs):
+                    break
+            return state, cache
+        leaves, structure = pytree.tree_flatten((weights, cache, state, inputs))
 
-    return decode_tokens
+        def run_step_in_place(*leaves: Tensor) -> Any:
+            weights, cache, state, inputs = pytree.tree_unflatten(leaves, structure)
+            for old, new in zip(state, step(weights, cache, state, inputs, branch)[0], strict=True):
+                old.copy_(new)
+            return state
 
+        if (key := _get_shapes((cache, state, inputs, branch))) not in graphs:
+            graphs[key] = GraphedFunction(run_step_in_place, [*state, *inputs])
+        return graphs[key](*leaves, repeat_count=step_count), cache
 
-def _build_xla_decode_loop(forward: Function, advance: Function) -> Function:
-    """Launches one step's graph `max_steps` times, with no host read between them."""
-
-    @jit_function
-    def decode_token(weights: Any, cache: list, state: Any, inputs: tuple, strategy: int) -> tuple:
-        logits, cache = forward(weights, cache, state.token_ids[:, None], state.positions)
-        return advance(logits, state, inputs, strategy), cache
-
-    def decode_tokens(
-        weights: Any, cache: list, state: Any, inputs: tuple, strategy: int, max_steps: int
-    ) -> tuple:
-        state, inputs = xla.transfer_arrays((state, inputs))
-        for _ in range(max_steps):
-            state, cache = decode_token(weights, cache, state, inputs, strategy)
-        return state.output_ids, cache
-
-    return decode_tokens
-
-
-def _fuse_kernels(graph: torch.fx.GraphModule) -> Function:
-    """Compiles a graph where Triton runs: on Linux, on GPUs from Ampere on."""
-    graph.graph.eliminate_dead_code()
-    graph.recompile()
-    return compiler.compile_function(graph) if devices.get_device_info().can_compile else graph
+    return jit_function(run_loop)
 
 
 def switch_branch(index: Tensor, branches: Sequence[Function]) -> Tensor:
@@ -172,10 +138,10 @@ def switch_branch(index: Tensor, branches: Sequence[Function]) -> Tensor:
     return branches[index]()
 
 
-def select_branch(condition: Tensor, general: Function, shortcut: Function) -> Tensor:
-    """Never takes the shortcut in a CUDA graph or an XLA graph, which cannot branch."""
-    is_static = xla.is_active() or cuda_graphs.supports_graphs(condition)
-    return general() if is_static or condition else shortcut()
+def cond(predicate: Tensor, true_fn: Function, false_fn: Function) -> Any:
+    """Always calls `true_fn` in a CUDA graph or an XLA graph, which cannot branch."""
+    is_static = xla.is_active() or cuda_graphs.supports_graphs(predicate)
+    return true_fn() if is_static or predicate else false_fn()
 
 
 def replicate_array(array: Tensor) -> Tensor:
@@ -183,7 +149,6 @@ def replicate_array(array: Tensor) -> Tensor:
 
 
 def make_unchanged_check(variable: keras.Variable) -> Callable[[], bool]:
-
     def get_version() -> tuple[int, int]:
         return variable.value.data_ptr(), variable.value._version
 

@@ -5,7 +5,8 @@ import pytest
 from helpers import build_tiny_lm, generate_token_ids, jax_only
 
 import keras_nanochat as kn
-from keras_nanochat.generation.serving_scheduler import MAX_CAPACITY, ServingScheduler
+from keras_nanochat.generation.scheduler import Scheduler
+from keras_nanochat.generation.shape_policy import MAX_CAPACITY, ServingPolicy
 
 
 @pytest.mark.verify
@@ -14,8 +15,9 @@ def test_random_arrivals_give_the_engines_tokens_without_compilation(has_mesh):
     if has_mesh:
         kn.distribute(layout="data")
     engine, rng = kn.Engine(build_tiny_lm(sequence_length=384)), np.random.default_rng(0)
-    scheduler, shapes = ServingScheduler(engine.runner, 16 if has_mesh else 6, 16), set()
-    list(scheduler.warm_up())
+    policy = ServingPolicy(engine.runner, 16 if has_mesh else 6)
+    scheduler, shapes = Scheduler(policy), set()
+    list(scheduler.warm_up(policy.list_shapes()))
     lengths = [(5, 90), (380, 20), (3, 40), (140, 30), (9, 400), (4, 20), (7, 9), (2, 200)] * 2
     prompts = [generate_token_ids(1, x[0], seed)[0].tolist() for seed, x in enumerate(lengths)]
     settings = {"max_new_tokens": [x[1] for x in lengths], "seed": 0, "stop_token_ids": None}
