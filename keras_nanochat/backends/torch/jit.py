@@ -1,5 +1,6 @@
 """Compilation of inference functions: traced graphs, which a GPU replays as CUDA graphs."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from keras_nanochat.backends.torch.verification import check_against_reference
 
 # Operators that a tensor has as methods of the same name and arguments.
 TENSOR_METHODS = {"add", "sub", "mul", "mean", "rsqrt", "relu", "view", "transpose", "unsqueeze"}
+_TRACE_LOCK = threading.RLock()  # torch.fx patches global state while it traces.
 
 
 def _convert_to_tensor(value: Any) -> Any:
@@ -61,7 +63,8 @@ def _trace_for_each_shape(function: Function, build_for_gpu: Function) -> Functi
                 return function(*pytree.tree_unflatten(leaves, structure))
 
             call_with_leaves.__name__ = function.__name__
-            graph = _optimize_graph(compiler.trace_graph(call_with_leaves, tuple(leaves)))
+            with _TRACE_LOCK:
+                graph = _optimize_graph(compiler.trace_graph(call_with_leaves, tuple(leaves)))
             is_on_gpu = cuda_graphs.supports_graphs(leaves[0])
             graphs[key] = build_for_gpu(graph, args) if is_on_gpu else graph
         return graphs[key](*leaves)
