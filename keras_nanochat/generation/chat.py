@@ -53,7 +53,7 @@ def truncate_chat(
     if isinstance(conversation, str):
         conversation = [{"role": "user", "content": conversation}]
     messages = parse_chat(conversation)
-    if messages[-1].role == "assistant":
+    if messages[-1].role in ("assistant", "tool"):
         raise ValueError("The last message must be the user's, for the assistant to reply to.")
     system_count = next(i for i, message in enumerate(messages) if message.role != "system")
     reply_length = min(max_new_tokens, int(REPLY_CONTEXT_FRACTION * context_length))

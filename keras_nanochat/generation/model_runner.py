@@ -11,7 +11,7 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
-from keras_nanochat.generation import decode_step, sampling
+from keras_nanochat.generation import decode_step, logprobs, sampling
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.backbone import NanochatBackbone
@@ -91,13 +91,18 @@ class ModelRunner:
             hidden, cache = call_backbone(linear, cache, token_ids[:, None], positions)
             return self.backbone.exit.compute_logits(hidden[:, -1], linear), cache
 
-        def compute_scores(linear: Linear, _: tuple, hidden: Tensor, targets: Tensor) -> tuple:
-            logits = self.backbone.exit.compute_logits(keras.ops.cast(hidden, self.dtype), linear)
-            return tuple(map(jit.replicate_array, sampling.score_targets(logits, targets))), ()
+        def compile_scorer(score: Function) -> Function:
+            def score_hidden_states(linear: Linear, _: tuple, hidden: Tensor, ids: Tensor) -> tuple:
+                hidden = keras.ops.cast(hidden, self.dtype)
+                scores = score(self.backbone.exit.compute_logits(hidden, linear), ids)
+                return keras.tree.map_structure(jit.replicate_array, scores), ()
+
+            return jit.jit_layers(self._make_stateless(score_hidden_states))
 
         self._prefill_chunk = jit.jit_layers(self._make_stateless(prefill_chunk))
         self._compute_hidden_states = jit.jit_layers(self._make_stateless(compute_hidden_states))
-        self._compute_scores = jit.jit_layers(self._make_stateless(compute_scores))
+        self._compute_scores = compile_scorer(sampling.score_targets)
+        self._compute_records = compile_scorer(logprobs.compute_records)
         forward = self._make_stateless(compute_next_logits)
         self.compute_next_logits = jit.jit_layers(forward, is_in_loop=True)
         self.decode_loop = decode_step.compile_decode_loop(self.compute_next_logits)
@@ -134,6 +139,10 @@ class ModelRunner:
     def score_targets(self, weights: Weights, hidden: np.ndarray, targets: np.ndarray) -> tuple:
         """Returns each target's loss for `[N, C]` hidden states, and whether it is the argmax."""
         return self._compute_scores(weights, (), hidden, targets)[0]
+
+    def compute_logprob_records(self, weights: Weights, hidden: Tensor, targets: Tensor) -> Tensor:
+        """Returns each target's record of `logprobs`, for `[N, C]` hidden states."""
+        return self._compute_records(weights, (), hidden, targets)[0]
 
     def allocate_cache(self, batch_size: int, capacity: int) -> KVCache:
         """Returns a cache for positions below `capacity`."""
@@ -179,11 +188,16 @@ class ModelRunner:
         return cache
 
     def extend_sequences(
-        self, weights: Weights, cache: KVCache, sequences: TokenSequences, starts: Sequence[int]
+        self,
+        weights: Weights,
+        cache: KVCache,
+        sequences: TokenSequences,
+        starts: Sequence[int],
+        chunk_size: int = SHORT_CHUNK_SIZE,
     ) -> tuple[np.ndarray, KVCache]:
         """Returns the `[B, T, C]` hidden states of `sequences` from `starts` on, and the cache."""
         outputs = [np.zeros((len(cache[0]), 0, self.architecture.hidden_dim), "float32")]
-        for chunk in _iterate_chunks(sequences, starts, len(cache[0]), SHORT_CHUNK_SIZE):
+        for chunk in _iterate_chunks(sequences, starts, len(cache[0]), chunk_size):
             hidden, cache = self._compute_hidden_states(weights, cache, *chunk)
             outputs.append(hidden)
         return np.concatenate(list(map(keras.ops.convert_to_numpy, outputs)), axis=1), cache
