@@ -94,7 +94,7 @@ def fit_model(
         adapter, seed=seed if shuffle else None, first_epoch=initial_epoch
     )
     dataset = build_dataset(adapter, *data)
-    options: dict[str, Any] = {"shuffle": False, "validation_freq": validation_freq}
+    options: dict[str, Any] = {"validation_freq": validation_freq}
     if validation_data is not None:
         parts = unpack_validation_data(validation_data)
         validation_batch_size = validation_batch_size or batch_size
@@ -109,8 +109,23 @@ def fit_model(
     _prepare_training(lm, dataset.global_shape)
     logger.info(lm.planner.describe_plan(dataset.global_shape))
     _start_schedule(lm, dataset.batch_tokens, total_steps, start_step)
-    lm.trainer_state.has_constant_schedule = lm.stop_training = False
+    lm.trainer_state.has_constant_schedule = False
     lm.is_chat_model = lm.is_chat_model or dataset.is_chat_data
+    return run_epochs(lm, dataset, callbacks, initial_epoch, epochs, verbose, options)
+
+
+def run_epochs(
+    lm: TrainableModel,
+    dataset: Any,
+    callbacks: list[keras.callbacks.Callback],
+    initial_epoch: int,
+    epochs: int,
+    verbose: int | str,
+    options: dict[str, Any],
+) -> keras.callbacks.History:
+    """Runs Keras's loop with `options`, from any step that a callback restores."""
+    total_steps, start_step = (n * dataset.steps_per_epoch for n in (epochs, initial_epoch))
+    lm.stop_training, options = False, options | {"shuffle": False}
     dispatcher = StepDispatcher(callbacks, start_step, dataset.batch_tokens)
     params = {"verbose": verbose, "epochs": epochs, "steps": dataset.steps_per_epoch}
     callback_list = FitCallbackList([dispatcher, *callbacks], True, verbose != 0, lm, **params)

@@ -63,7 +63,7 @@ def train_batch(lm: TrainableModel, batch: TrainingBatch) -> Logs:
         for index in range(len(gradients)):  # A new list would hold two copies of the gradients.
             gradients[index] = gradients[index] / scale
 
-    is_finite = _are_finite(loss, *gradients)
+    is_finite = are_finite(loss, *gradients)
     logs = _build_train_logs(lm, tokens, loss, hidden, is_finite, is_scaled=scale is not None)
     if optimizer.loss_scale_factor:  # The optimizer divides by this factor.
         gradients = [optimizer.scale_loss(gradient) for gradient in gradients]
@@ -146,7 +146,8 @@ def _prepare_tokens(batch: TrainingBatch, objective: Objective) -> TokenBatch:
     return TokenBatch(token_ids, targets, weights, sample_weights, batch_weight)
 
 
-def _are_finite(*values: Tensor) -> Tensor:
+def are_finite(*values: Tensor) -> Tensor:
+    """Returns whether `values` are finite, and small enough for an optimizer to square."""
     # XLA would copy a sum of the norms into each weight's update, making compile time quadratic.
     l1_norms = ops.stack([ops.sum(ops.abs(value)) for value in values])
     return ops.all(l1_norms < MAX_GRADIENT_SUM / len(values))
@@ -216,6 +217,13 @@ def _compute_logits(backbone: NanochatBackbone, hidden: Tensor, kernel: Tensor) 
     return backbone.exit.cap_logits(backends.matmul.compute_linear(hidden, kernel))
 
 
+def get_learning_rate(optimizer: keras.Optimizer) -> Tensor:
+    """Returns the next step's learning rate: with `MuonAdamW`, Muon's scheduled rate."""
+    if isinstance(optimizer, MuonAdamW):
+        return optimizer.compute_matrix_learning_rate()
+    return ops.multiply(optimizer.learning_rate, 1.0)  # a copy, which the update does not change
+
+
 def _build_train_logs(
     lm: TrainableModel,
     tokens: TokenBatch,
@@ -225,10 +233,7 @@ def _build_train_logs(
     is_scaled: bool,
 ) -> Logs:
     """Updates the metrics, and adds the learning rate. A skipped step logs a loss of NaN."""
-    if isinstance(lm.optimizer, MuonAdamW):
-        learning_rate = lm.optimizer.compute_matrix_learning_rate()
-    else:  # The product is a copy, which the update does not change.
-        learning_rate = ops.multiply(lm.optimizer.learning_rate, 1.0)
+    learning_rate = get_learning_rate(lm.optimizer)
     logs = {"learning_rate": learning_rate, "loss": ops.where(is_finite, loss, float("nan"))}
     if not is_scaled:
         return _update_metrics(lm, tokens, logs["loss"], hidden) | logs
