@@ -33,6 +33,7 @@ from keras_nanochat.trainer import loop, step
 from keras_nanochat.trainer.objective import Objective, TokenLoss
 from keras_nanochat.trainer.planner import ExecutionPlanner
 from keras_nanochat.trainer.state import LossScaler, TrainerState
+from keras_nanochat.utils.imports import enable_tf_data
 
 
 @keras.saving.register_keras_serializable(package="keras_nanochat")
@@ -222,6 +223,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
 
     def predict(self, x: Any = None, batch_size: int | None = None, **kwargs: Any) -> np.ndarray:
         """Returns the logits of texts or token ids, as in keras-hub."""
+        enable_tf_data()
         return super().predict(complete_model_inputs(x), batch_size, **kwargs)
 
     def check_inputs(self, inputs: object) -> None:

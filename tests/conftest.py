@@ -17,6 +17,9 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # One run's processes share all tha
 
 gc.disable()  # Imports create no garbage, and scanning for it takes a quarter of their time.
 
+import keras_nanochat  # noqa: F401  (first, so that keras-hub does not import TensorFlow)
+
+# isort: split
 import jax
 import keras
 import pyarrow as pa

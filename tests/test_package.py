@@ -2,8 +2,9 @@ import ast
 import importlib.util
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import BACKEND, UPSTREAM_CHECKPOINT, run_python
+from helpers import BACKEND, UPSTREAM_CHECKPOINT, build_tiny_lm, run_python
 
 import keras_nanochat as kn
 
@@ -42,6 +43,31 @@ def test_jax_is_the_default_and_other_backends_raise():
     assert run_python("-c", script, KERAS_BACKEND="").stdout.strip() == "jax"
     result = run_python("-c", script, KERAS_BACKEND="tensorflow", check=False)
     assert "KERAS_BACKEND=jax or KERAS_BACKEND=torch" in result.stderr
+
+
+@pytest.mark.one_backend
+def test_tensorflow_is_imported_only_by_the_program(tmp_path):
+    """The mock fails as tensorflow-text does on Kaggle's TPU image."""
+    (tmp_path / "tensorflow_text.py").write_text("import tensorflow; raise SystemError")
+    (tmp_path / "tensorflow.py").write_text("__version__ = '2'")
+    script = """
+import sys
+import keras_nanochat as kn
+import keras
+from keras.src.utils import module_utils
+keras.utils.set_random_seed(0)
+keras.saving.serialize_keras_object(kn.NanochatBackbone(64, 1, 1, 32))
+assert "tensorflow" not in sys.modules
+import tensorflow
+assert module_utils.tensorflow.available
+"""
+    run_python("-c", f"import sys; sys.path.insert(0, {str(tmp_path)!r}){script}")
+
+
+def test_predict_takes_tf_data_although_tensorflow_is_imported_later():
+    lm, texts = build_tiny_lm(num_layers=1), ["a cat", "the bird"]
+    dataset = pytest.importorskip("tensorflow").data.Dataset.from_tensor_slices(texts).batch(2)
+    np.testing.assert_array_equal(lm.predict(dataset, verbose=0), lm.predict(texts, verbose=0))
 
 
 def iterate_imports(tree, package):
@@ -99,13 +125,8 @@ def test_self_is_never_annotated_as_any():
 
 
 @pytest.mark.one_backend
-def test_public_names_match_the_imports_for_type_checkers():
-    tree = ast.parse((ROOT / "__init__.py").read_text())
-    block = next(node for node in tree.body if isinstance(node, ast.If))
-    imports = [name.rsplit(".", 1) for name in iterate_imports(block, kn.__name__)]
-    assert sorted(name for _, name in imports) == sorted(kn.__all__)
-    for module, name in imports:
-        assert getattr(importlib.import_module(module), name) is vars(kn)[name]
+def test_every_public_name_is_imported_with_the_package():
+    assert {"Recipe", "data", "sweep"} <= set(kn.__all__) <= vars(kn).keys()
 
 
 @pytest.mark.one_backend

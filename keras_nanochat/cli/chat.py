@@ -1,19 +1,35 @@
-"""The `chat` command."""
+"""The commands that chat with a model: `chat`, `serve` and `demo`."""
 
 import contextlib
 import json
+import shlex
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_nanochat.cli.formatting import escape_control_characters
-from keras_nanochat.cli.streams import redirect_stdout_to_stderr
+import keras_nanochat
+from keras_nanochat.cli.formatting import (
+    escape_control_characters,
+    format_table,
+    redirect_stdout_to_stderr,
+)
 from keras_nanochat.utils.logging import logger
 
 if TYPE_CHECKING:
     from keras_nanochat.causal_lm import NanochatCausalLM
 
 HELP_MESSAGE = "`clear` starts a new conversation, Ctrl-C stops a reply, `quit` or Ctrl-D exits."
+DEMO_QUESTIONS = ("Hello!", "Who are you?", "What is 347 * 12?", "How many r are in strawberry?")
+NEXT_STEPS_MESSAGE = """
+What to try next:
+  keras-nanochat chat {out}
+  keras-nanochat pretrain --data YOUR_TEXT --out runs/base --depth 4 --max-seq-len 256 \\
+      --total-batch-size 4096 --num-iterations 500
+  keras-nanochat sft runs/base --data YOUR_CONVERSATIONS.jsonl --out runs/chat
+  keras-nanochat lab
+  KERAS_BACKEND=torch keras-nanochat demo --out runs/demo_torch
+"""
 
 
 def run_chat(as_json: bool, model: str, dtype: str | None, step: int | None, **options: Any) -> int:
@@ -54,7 +70,7 @@ def run_chat_loop(
                 raise
             logger.error(f"error: {error}")
             continue
-        with contextlib.suppress(*[KeyboardInterrupt] * is_interactive):
+        with _suppress_interrupt(is_interactive):
             for text_chunk in stream:
                 if not as_json:
                     print(escape_control_characters(text_chunk), end="", flush=True)
@@ -63,11 +79,46 @@ def run_chat_loop(
         messages += [turn, {"role": "assistant", "content": reply}]
 
 
+def _suppress_interrupt(is_interactive: bool) -> contextlib.AbstractContextManager:
+    return contextlib.suppress(KeyboardInterrupt) if is_interactive else contextlib.nullcontext()
+
+
 def _read_lines(is_interactive: bool) -> Iterator[str]:
     with contextlib.suppress(ImportError):  # Windows has no readline.
         import readline  # noqa: F401  (gives `input` editing and history)
 
-    with contextlib.suppress(EOFError, *[KeyboardInterrupt] * is_interactive):
-        while (line := input("\n> " * is_interactive).strip()).lower() not in ("quit", "exit"):
+    prompt = "\n> " if is_interactive else ""
+    with contextlib.suppress(EOFError), _suppress_interrupt(is_interactive):
+        while (line := input(prompt).strip()).lower() not in ("quit", "exit"):
             if line:
                 yield line
+
+
+def run_server(as_json: bool, **flags: Any) -> int:
+    """Serves until the process is interrupted. With `as_json`, prints the addresses when ready."""
+    with redirect_stdout_to_stderr():
+        server = keras_nanochat.serve(**flags)
+    with server:
+        if as_json:
+            result = {"url": server.url, "base_url": server.base_url, "model": server.model_name}
+            print(json.dumps(result), flush=True)
+        server.wait_until_stopped()
+    return 0
+
+
+def run_demo(as_json: bool, out: Path) -> int:
+    """Runs the demo and prints sample replies. At a terminal, it then starts a chat."""
+    with redirect_stdout_to_stderr():
+        result = keras_nanochat.demo(out)
+        lm = keras_nanochat.from_preset(result["model"])
+        replies = {question: lm.chat(question, temperature=0) for question in DEMO_QUESTIONS}
+    if as_json:
+        print(json.dumps(result | {"replies": replies}))
+        return 0
+    print(format_table(result))
+    for question, reply in replies.items():
+        print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)
+    logger.info(NEXT_STEPS_MESSAGE.format(out=shlex.quote(str(out))))
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        run_chat_loop(lm)
+    return 0

@@ -1,12 +1,26 @@
-"""Formatting a command's result as an aligned text table."""
+"""Printing a command's result, as JSON or as aligned text tables."""
 
+import contextlib
+import json
 import re
+import sys
 from typing import Any
 
+import keras_nanochat
+from keras_nanochat.commands.ablation.tables import Table, build_tables
 from keras_nanochat.evaluation.results import format_result
 
 # Control characters other than tab and newline, and Unicode bidirectional overrides.
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def redirect_stdout_to_stderr() -> contextlib.AbstractContextManager:
+    """Returns a context that sends `sys.stdout` to stderr.
+
+    Keras, kagglehub and the user's own code print messages there. kagglehub keeps the stream that
+    it finds at import, so imports need this context too.
+    """
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 def escape_control_characters(text: str) -> str:
@@ -42,3 +56,26 @@ def _format_value(name: str, value: object) -> str:
             return f"{value:.1%}"
         return f"{value:,.0f}" if 1e4 <= value < 1e9 else f"{value:,.5g}"
     return escape_control_characters(str(value))
+
+
+def _align_columns(table: Table) -> str:
+    rows = [[escape_control_characters(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _format_comparison(result: dict[str, Any]) -> str:
+    tables = build_tables(result)
+    if failed := result.get("failed"):
+        tables["Failed runs"] = [["run", "error"], *map(list, failed.items())]
+    sections = [f"{title}\n{_align_columns(table)}" for title, table in tables.items()]
+    return "\n\n".join([*sections, f"The curves are in {result['page']}."])
+
+
+def print_result(function_name: str, as_json: bool, **flags: Any) -> int:
+    """Calls the public function `function_name`, prints its result and returns the exit status."""
+    with redirect_stdout_to_stderr():
+        result = getattr(keras_nanochat, function_name)(**flags)
+    format_text = _format_comparison if function_name in ("sweep", "compare") else format_table
+    print(json.dumps(result) if as_json else format_text(result))
+    return int(result.get("ok") is False)

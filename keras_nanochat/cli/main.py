@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import tyro
 
-import keras_nanochat
-from keras_nanochat.cli import chat, demo, experiments, imports, portability, serve, speedrun
-from keras_nanochat.cli.formatting import format_table
-from keras_nanochat.cli.streams import redirect_stdout_to_stderr
+from keras_nanochat.cli import chat, portability, speedrun
+from keras_nanochat.cli.formatting import print_result, redirect_stdout_to_stderr
 from keras_nanochat.config.commands.chat import ChatSettings
 from keras_nanochat.config.commands.data import DownloadSettings, TokenizerSettings
 from keras_nanochat.config.commands.diagnostics import BenchSettings, DoctorSettings, PlanSettings
@@ -23,35 +21,27 @@ from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
 from keras_nanochat.config.commands.pretrain import DemoSettings, PretrainSettings
 from keras_nanochat.config.commands.serve import ServeSettings
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.utils import user_code
+from keras_nanochat.utils import imports, user_code
 from keras_nanochat.utils.logging import logger
-
-
-def _print_result(function_name: str, as_json: bool, **flags: Any) -> int:
-    with redirect_stdout_to_stderr():
-        result = getattr(keras_nanochat, function_name)(**flags)
-    print(json.dumps(result) if as_json else format_table(result))
-    return int(result.get("ok") is False)
-
 
 # Each command's flags, and the function that takes them as keywords and returns the exit status.
 COMMANDS: dict[str, tuple[type, Callable[..., int]]] = {
-    "demo": (DemoSettings, demo.run_demo),
+    "demo": (DemoSettings, chat.run_demo),
     "speedrun": (SpeedrunSettings, speedrun.run_speedrun),
-    "download": (DownloadSettings, functools.partial(_print_result, "download")),
-    "tokenizer": (TokenizerSettings, functools.partial(_print_result, "train_tokenizer")),
-    "pretrain": (PretrainSettings, functools.partial(_print_result, "pretrain")),
-    "sft": (SFTSettings, functools.partial(_print_result, "sft")),
-    "rl": (RLSettings, functools.partial(_print_result, "rl")),
-    "eval": (EvalSettings, functools.partial(_print_result, "evaluate")),
-    "sweep": (SweepSettings, functools.partial(experiments.print_comparison, "sweep")),
-    "compare": (CompareSettings, functools.partial(experiments.print_comparison, "compare")),
+    "download": (DownloadSettings, functools.partial(print_result, "download")),
+    "tokenizer": (TokenizerSettings, functools.partial(print_result, "train_tokenizer")),
+    "pretrain": (PretrainSettings, functools.partial(print_result, "pretrain")),
+    "sft": (SFTSettings, functools.partial(print_result, "sft")),
+    "rl": (RLSettings, functools.partial(print_result, "rl")),
+    "eval": (EvalSettings, functools.partial(print_result, "evaluate")),
+    "sweep": (SweepSettings, functools.partial(print_result, "sweep")),
+    "compare": (CompareSettings, functools.partial(print_result, "compare")),
     "chat": (ChatSettings, chat.run_chat),
-    "serve": (ServeSettings, serve.run_server),
-    "export": (ExportSettings, functools.partial(_print_result, "export")),
-    "plan": (PlanSettings, functools.partial(_print_result, "plan")),
-    "doctor": (DoctorSettings, functools.partial(_print_result, "doctor")),
-    "bench": (BenchSettings, functools.partial(_print_result, "bench")),
+    "serve": (ServeSettings, chat.run_server),
+    "export": (ExportSettings, functools.partial(print_result, "export")),
+    "plan": (PlanSettings, functools.partial(print_result, "plan")),
+    "doctor": (DoctorSettings, functools.partial(print_result, "doctor")),
+    "bench": (BenchSettings, functools.partial(print_result, "bench")),
     **portability.COMMANDS,
 }
 COMMON_FLAGS = {"json": "Print the result as JSON.", "debug": "Print the traceback of an error."}
@@ -96,7 +86,6 @@ def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any],
         args=arguments,
         prog=f"keras-nanochat {command}",
         description=(settings_class.__doc__ or "").split("Attributes:")[0].strip(),
-        config=(tyro.conf.FlagCreatePairsOff,),
     )
     keywords = {k: v for k, v in vars(flags).items() if k not in COMMON_FLAGS}
     if keywords.get("import_file") is None:
@@ -120,11 +109,10 @@ def main(arguments: list[str] | None = None) -> None:
         import_file = keywords.pop("import_file", None)
         settings_class, run_command = COMMANDS[command]
         settings_class(**keywords)  # checks the values before the slow imports
+        if command in ("chat", "serve"):  # Even fast compilations dominate their startup.
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         with redirect_stdout_to_stderr():
-            imports.prepare_process(
-                import_keras=command not in portability.COMMANDS,
-                cache_all_compilations=command in ("chat", "serve"),  # It dominates their startup.
-            )
+            imports.prepare_process(import_keras=command not in portability.COMMANDS)
             if import_file:
                 user_code.import_file(import_file)
         if status := run_command(as_json, **keywords):

@@ -5,8 +5,11 @@ import shlex
 from typing import Any
 
 import keras_nanochat
-from keras_nanochat.cli.formatting import escape_control_characters, format_table
-from keras_nanochat.cli.streams import redirect_stdout_to_stderr
+from keras_nanochat.cli.formatting import (
+    escape_control_characters,
+    format_table,
+    redirect_stdout_to_stderr,
+)
 from keras_nanochat.utils.logging import logger
 
 
@@ -18,7 +21,7 @@ def run_speedrun(as_json: bool, **flags: Any) -> int:
         print(json.dumps(result))
         return 0
     replies, scores = result.pop("replies"), result.pop("scores")
-    del result["plan"]  # It was logged at the start.
+    del result["plan"], result["base_samples"]  # The log has the plan, and the report the samples.
     print(format_table(result | scores))
     for question, reply in replies.items():
         print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)

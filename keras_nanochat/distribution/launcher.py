@@ -3,31 +3,23 @@
 import contextlib
 import functools
 import os
-import pickle
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import keras
 
 from keras_nanochat.utils.integers import check_range
+from keras_nanochat.utils.processes import POLL_SECONDS, Worker
 
-POLL_SECONDS = 0.1
 # After a failure, the time in which the other processes may exit by themselves, as they do after
 # saving on a signal.
 EXIT_TIMEOUT_SECONDS = 5
-WORKER_SCRIPT = (
-    "import sys; sys.modules['tensorflow'] = None; "  # keras-hub would take seconds to import it.
-    f"from {__name__} import run_worker; run_worker(sys.argv[1])"
-)
 
 
 def launch_per_device[**P, T](command: Callable[P, T]) -> Callable[P, T]:
@@ -54,29 +46,26 @@ def launch_per_device[**P, T](command: Callable[P, T]) -> Callable[P, T]:
 
 
 def run_in_processes[T](function: Callable[[], T], process_count: int) -> T:
-    """Calls `function` in processes that meet through a file and communicate over loopback."""
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        directory = Path(name)
-        (directory / "function").write_bytes(cloudpickle.dumps(function))
+    """Calls `function` in processes that use a rendezvous file and communicate over loopback."""
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
         workers = []
         for rank in range(process_count):
-            workers.append(stack.enter_context(_start_worker(directory, rank, process_count)))
-            stack.callback(workers[-1].kill)
+            environment = _build_environment(Path(directory, "rendezvous"), rank, process_count)
+            name = f"Process {rank} of {process_count}"
+            workers.append(stack.enter_context(Worker(name, environment)))
+            workers[-1].submit(function)
         with _forward_signals(workers):
-            failed_rank = _wait_for_workers(workers)
-        if failed_rank is None:
-            return pickle.loads((directory / "result_0").read_bytes())
-        exit_code = workers[failed_rank].returncode
-        # A killed process is the cause of the errors that the others then get from collectives.
-        if exit_code > 0 and (directory / "error").exists():
-            raise pickle.loads((directory / "error").read_bytes())
-        raise ChildProcessError(
-            f"Process {failed_rank} of {process_count} ended with exit code {exit_code}, so the "
-            "others were stopped. Repeat the call to resume from the last checkpoint."
-        )
+            failures = [worker.wait_for_outcome() for worker in _wait_for_failures(workers)]
+        if not failures:
+            return workers[0].wait_for_outcome().result
+        # The first failure is the cause of the errors that the others then get from collectives.
+        error = min(failures, key=lambda outcome: outcome.end_time).error
+        if isinstance(error, ChildProcessError):
+            raise ChildProcessError(f"{error} Repeat the call to resume from the last checkpoint.")
+        raise error or ChildProcessError("A process failed while it was exiting.")
 
 
-def _start_worker(directory: Path, rank: int, process_count: int) -> subprocess.Popen:
+def _build_environment(rendezvous_path: Path, rank: int, process_count: int) -> dict[str, str]:
     loopback_interface = "lo0" if sys.platform == "darwin" else "lo"
     defaults = {
         "GLOO_SOCKET_IFNAME": loopback_interface,
@@ -85,28 +74,21 @@ def _start_worker(directory: Path, rank: int, process_count: int) -> subprocess.
     }
     variables = {
         "KERAS_BACKEND": "torch",
-        "KERAS_NANOCHAT_RENDEZVOUS": (directory / "rendezvous").as_uri(),
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        "KERAS_NANOCHAT_RENDEZVOUS": rendezvous_path.as_uri(),
         "WORLD_SIZE": str(process_count),
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
     }
-    return subprocess.Popen(
-        [sys.executable, "-c", WORKER_SCRIPT, directory],
-        env=defaults | dict(os.environ) | variables,
-        stdin=subprocess.PIPE,
-        stdout=2,  # stderr's descriptor, which leaves stdout to the command's result
-        process_group=0,  # Ctrl-C then reaches a worker once, through `_forward_signals`.
-    )
+    return defaults | dict(os.environ) | variables
 
 
 @contextlib.contextmanager
-def _forward_signals(workers: Sequence[subprocess.Popen]) -> Iterator[None]:
+def _forward_signals(workers: Sequence[Worker]) -> Iterator[None]:
     """Passes SIGINT and SIGTERM on to `workers`, which save a checkpoint before they exit."""
 
     def forward_signal(signal_number: int, frame: object) -> None:
         for worker in workers:
-            worker.send_signal(signal_number)
+            worker.process.send_signal(signal_number)
 
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
@@ -115,33 +97,13 @@ def _forward_signals(workers: Sequence[subprocess.Popen]) -> Iterator[None]:
         yield
 
 
-def _wait_for_workers(workers: Sequence[subprocess.Popen]) -> int | None:
-    """Returns the rank of a worker that failed, preferably a killed one, or None if none did."""
+def _wait_for_failures(workers: Sequence[Worker]) -> list[Worker]:
+    """Returns the workers that failed, when all have exited or shortly after the first failure."""
     deadline = float("inf")
-    while None in (exit_codes := [worker.poll() for worker in workers]):
+    while None in (exit_codes := [worker.process.poll() for worker in workers]):
         if any(exit_codes):
             deadline = min(deadline, time.monotonic() + EXIT_TIMEOUT_SECONDS)
         if time.monotonic() > deadline:
             break
         time.sleep(POLL_SECONDS)
-    failures = [(code, rank) for rank, code in enumerate(exit_codes) if code]
-    return min(failures)[1] if failures else None
-
-
-def run_worker(directory: str) -> None:
-    """The entry point of each process. It writes the function's result or error to `directory`."""
-
-    def exit_with_launcher() -> None:
-        os.read(0, 1)  # returns when the launcher's end of the pipe closes
-        os._exit(1)
-
-    threading.Thread(target=exit_with_launcher, daemon=True).start()
-    try:
-        result = pickle.loads(Path(directory, "function").read_bytes())()
-    except BaseException as error:
-        rank = os.environ["RANK"]
-        error.add_note(f"In process {rank}:\n{''.join(traceback.format_tb(error.__traceback__))}")
-        with contextlib.suppress(FileExistsError), Path(directory, "error").open("xb") as file:
-            cloudpickle.dump(error, file)
-        os._exit(1)  # A normal exit would wait for collectives that cannot complete.
-    Path(directory, f"result_{os.environ['RANK']}").write_bytes(cloudpickle.dumps(result))
+    return [worker for worker in workers if worker.process.returncode]

@@ -11,6 +11,7 @@ from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
+from keras_nanochat.utils.imports import enable_tf_data
 
 
 @keras.saving.register_keras_serializable(package="keras_nanochat")
@@ -103,6 +104,7 @@ class NanochatCausalLMPreprocessor(keras_hub.models.CausalLMPreprocessor):
     def call(
         self, x: Any, y: Any = None, sample_weight: Any = None, sequence_length: int | None = None
     ) -> tuple:
+        enable_tf_data()
         sequence_length = sequence_length or self.sequence_length
         if isinstance(ids := self.tokenizer(x), list):  # In a graph, lengths are unknown.
             token_count = max(map(len, ids if ids and isinstance(ids[0], list) else [ids]))

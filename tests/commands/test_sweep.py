@@ -108,7 +108,7 @@ def test_killed_worker_does_not_stop_the_others(tmp_path):
     }
     jobs = [sweep_jobs.Job(name, x, tmp_path / name / "log.txt") for name, x in functions.items()]
     results = {result.name: result for result in sweep_jobs.run_jobs(jobs, 2)}
-    assert "status -9" in results["killed"].error
+    assert "exit code -9" in results["killed"].error
     assert results["raises"].error.startswith("ValueError: invalid literal")
     assert results["returns"].summary["pid"] != os.getpid()
     assert "text" in (tmp_path / "returns/log.txt").read_text()

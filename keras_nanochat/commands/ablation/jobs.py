@@ -2,23 +2,18 @@
 
 import contextlib
 import os
-import pickle
 import signal
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
 import keras
 
 from keras_nanochat.commands.plan import JAX_GPU_POOL_FRACTION, POOL_FRACTION_VARIABLES
-from keras_nanochat.distribution.launcher import POLL_SECONDS, WORKER_SCRIPT
 from keras_nanochat.trainer.dispatcher import defer_signal
 from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.processes import POLL_SECONDS, Worker
 
 
 class Job(NamedTuple):
@@ -50,36 +45,16 @@ def build_worker_environment(job_count: int) -> dict[str, str]:
         defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // job_count))
         if not os.environ.keys() & POOL_FRACTION_VARIABLES:
             defaults[POOL_FRACTION_VARIABLES[0]] = f"{JAX_GPU_POOL_FRACTION / job_count:.4f}"
-    variables = {"KERAS_BACKEND": keras.backend.backend(), "PYTHONPATH": os.pathsep.join(sys.path)}
-    return defaults | dict(os.environ) | variables | {"RANK": "0"}  # `run_worker` reads RANK.
+    return defaults | dict(os.environ) | {"KERAS_BACKEND": keras.backend.backend()}
 
 
-class _Worker:
-    """A job's process, which communicates through the files of `launcher.run_worker`."""
-
-    def __init__(self, job: Job, job_count: int, temporary_directory: str) -> None:
-        self.job, self.directory = job, Path(tempfile.mkdtemp(dir=temporary_directory))
-        (self.directory / "function").write_bytes(cloudpickle.dumps(job.function))
-        job.log_path.parent.mkdir(parents=True, exist_ok=True)
-        with job.log_path.open("a") if job_count > 1 else contextlib.nullcontext() as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", WORKER_SCRIPT, self.directory],
-                env=build_worker_environment(job_count),
-                stdin=subprocess.PIPE,  # The worker exits when this closes.
-                stdout=log,
-                stderr=log,
-                process_group=0,  # Ctrl-C reaches only this process, which then stops the workers.
-            )
-
-    def read_result(self) -> JobResult:
-        """Returns the result of a process that has exited."""
-        self.process.communicate()  # closes its pipe
-        if (result_path := self.directory / "result_0").exists():
-            return JobResult(self.job.name, pickle.loads(result_path.read_bytes()))
-        error: BaseException = ChildProcessError(f"It ended with status {self.process.returncode}.")
-        with contextlib.suppress(Exception):  # It was killed, or its error cannot be rebuilt.
-            error = pickle.loads((self.directory / "error").read_bytes())
-        return _report_failure(self.job, error)
+def _start_worker(job: Job, job_count: int) -> Worker:
+    environment = build_worker_environment(job_count)
+    if job_count == 1:
+        return Worker(job.name, environment)
+    job.log_path.parent.mkdir(parents=True, exist_ok=True)
+    with job.log_path.open("a") as log:
+        return Worker(job.name, environment, log)
 
 
 def _exit_on_signal(signal_number: int) -> None:
@@ -101,25 +76,29 @@ def run_jobs(jobs: Iterable[Job], job_count: int) -> list[JobResult]:
     """
     if job_count == 0:
         return [_run_in_this_process(job) for job in jobs]
-    workers: list[_Worker] = []
+    running_jobs: dict[Worker, Job] = {}
     results: list[JobResult] = []
 
-    def wait_for_workers(max_running: int) -> Iterator[JobResult]:
-        while len(workers) > max_running:
+    def wait_for_workers(max_running: int) -> None:
+        while len(running_jobs) > max_running:
             time.sleep(POLL_SECONDS)
-            for worker in [x for x in workers if x.process.poll() is not None]:
-                workers.remove(worker)
-                yield worker.read_result()
+            for worker in [x for x in running_jobs if x.process.poll() is not None]:
+                job, (summary, error, _) = running_jobs.pop(worker), worker.wait_for_outcome()
+                results.append(
+                    _report_failure(job, error) if error else JobResult(job.name, summary)
+                )
 
-    with tempfile.TemporaryDirectory() as directory, defer_signal(signal.SIGTERM, _exit_on_signal):
+    with contextlib.ExitStack() as stack, defer_signal(signal.SIGTERM, _exit_on_signal):
         try:
             for job in jobs:
-                workers.append(_Worker(job, job_count, directory))
-                results += wait_for_workers(job_count - 1)
-            results += wait_for_workers(0)
+                worker = stack.enter_context(_start_worker(job, job_count))
+                running_jobs[worker] = job
+                worker.submit(job.function)
+                wait_for_workers(job_count - 1)
+            wait_for_workers(0)
         finally:
-            for worker in workers:
+            for worker in running_jobs:
                 worker.process.terminate()
-            for worker in workers:
+            for worker in running_jobs:
                 worker.process.wait()
     return results
