@@ -53,7 +53,7 @@ def bench(**flags: Any) -> dict[str, Any]:
         settings = dataclasses.replace(settings, **unset)  # type: ignore[arg-type]
     check_range("num_iterations", settings.num_iterations, 1)
     report = _tune_settings(settings) if settings.tune else _measure_throughput(settings)
-    if settings.profile:  # The profiler slows the steps down, so it gets a run of its own.
+    if settings.profile:  # Profiling slows the steps, so the profiled run is not the timed one.
         profiled = dataclasses.replace(settings, **report.get("best_settings", {}))
         profiled = dataclasses.replace(profiled, num_iterations=PROFILED_STEPS)
         _measure_throughput(profiled, [ProfilerCallback(Path("profile"))])

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from packaging.requirements import Requirement
+from packaging.version import Version
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.backends.common import DeviceInfo
+from keras_nanochat.backends.verification import compute_reference_attention, compute_relative_error
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.distribution.mesh import use_mesh
@@ -29,16 +31,15 @@ MAX_DECODING_ERROR = 0.1  # bfloat16 may prefer a token whose logit is nearly th
 
 def find_setup_problems(device: DeviceInfo) -> Iterator[str]:
     """Yields a description of each installation problem, with its fix."""
-    installed, restart = get_versions(), "and restart the kernel"
+    installed = get_versions()
     libtpu, path = installed.get("libtpu"), os.environ.get("TPU_LIBRARY_PATH")
-    requirements = map(Requirement, importlib.metadata.requires("jax") or [])
-    for specifier in (r.specifier for r in requirements if r.name == "libtpu"):
-        if libtpu and not specifier.contains(libtpu, True):
-            yield (
-                f"libtpu {libtpu} is incompatible with JAX {installed['jax']}, which needs "
-                f"{specifier} for Splash attention. Install the `tpu` extra, {restart}."
-            )
-            break
+    # JAX pins one release of libtpu. A later one, such as Colab's, also compiles its kernels.
+    pin = re.search(r"libtpu==(\d+\.\d+\.\d+)", str(importlib.metadata.requires("jax")))
+    if libtpu and pin and Version(libtpu) < Version(pin[1]):
+        yield (
+            f"libtpu {libtpu} is incompatible with JAX {installed['jax']}, which needs {pin[1]} "
+            "or later for Splash attention. Install the `tpu` extra, and restart the kernel."
+        )
     if libtpu and path:
         library_path = importlib.metadata.distribution("libtpu").locate_file("libtpu")
         if not os.path.realpath(path).startswith(os.path.realpath(str(library_path)) + os.sep):
@@ -52,20 +53,9 @@ def find_setup_problems(device: DeviceInfo) -> Iterator[str]:
         if variable in os.environ and device.platform == "cpu":
             yield (
                 f"This {service} notebook is running on a CPU. Select a GPU or a TPU as its "
-                f"accelerator, {restart}. A TPU needs the `tpu` extra and KERAS_BACKEND=jax."
+                "accelerator, and restart the kernel. A TPU needs the `tpu` extra and "
+                "KERAS_BACKEND=jax."
             )
-
-
-def compute_reference_attention(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
-    """Computes sliding-window attention from the full score matrix."""
-    group_size = query.shape[2] // key.shape[2]
-    key, value = (ops.repeat(x, group_size, axis=2) for x in (key, value))
-    query, key, value = (ops.swapaxes(x, 1, 2) for x in (query, key, value))
-    positions = ops.arange(query.shape[2])
-    distance = positions[:, None] - positions
-    scores = backends.matmul.compute_matmul(query, key, transpose_right=True)
-    weights = ops.softmax(ops.where((distance >= 0) & (distance <= window), scores, -1e30))
-    return ops.swapaxes(backends.matmul.compute_matmul(weights, value), 1, 2)
 
 
 def measure_attention_error(dtype: str, window: int, sequence_length: int = 1100) -> float:
@@ -75,7 +65,7 @@ def measure_attention_error(dtype: str, window: int, sequence_length: int = 1100
     variables = [keras.Variable(x, dtype="float32", name=f"x{i}") for i, x in enumerate(arrays)]
     *operands, output_weights = variables
 
-    def compute_results(kernel: Callable[..., Tensor], dtype: str) -> list[np.ndarray]:
+    def compute_results(kernel: Callable[..., Tensor], dtype: str) -> list[Tensor]:
         def compute_output() -> Tensor:
             return ops.cast(kernel(*(ops.cast(x, dtype) for x in operands), window), "float32")
 
@@ -91,11 +81,10 @@ def measure_attention_error(dtype: str, window: int, sequence_length: int = 1100
             return [compute_output(), *gradients]
 
         compiled = backends.train_step.compile_stateless(compute_output_and_gradients, variables)
-        return [ops.convert_to_numpy(x) for x in compiled(np.zeros((1, 1), "int32"))]
+        return compiled(np.zeros((1, 1), "int32"))
 
     actual = compute_results(backends.attention.compute_attention, dtype)
-    pairs = zip(actual, compute_results(compute_reference_attention, "float32"), strict=True)
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+    return compute_relative_error(actual, compute_results(compute_reference_attention, "float32"))
 
 
 def _build_test_model() -> NanochatCausalLM:

@@ -50,7 +50,7 @@ def parse_hardware(hardware: str) -> tuple[AcceleratorSpec, int]:
     """Returns the accelerator and count in a name such as "v5e-8". The default count is 1."""
     name, _, count = hardware.lower().rpartition("-")
     name, count = (name, count) if count.isdigit() else (hardware.lower(), "1")
-    # Google names v4 and v5p slices by their cores, of which a chip has two.
+    # Google names v4 and v5p slices by their cores, of which a TPU has two.
     device_count = -(-int(count) // 2) if name in ("v4", "v5p") else int(count)
     if name not in ACCELERATORS or device_count < 1:
         raise ValueError(

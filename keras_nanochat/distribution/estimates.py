@@ -52,8 +52,11 @@ def estimate_device_bytes(
         channel_bytes = layer_bytes + CHECKPOINTED_ACTIVATION_BYTES * model.num_layers
     logit_count = token_count * model.padded_vocabulary_size
     head = (4 + item_bytes) * min(logit_count, plan.chunk_logits)
-    head += 8 * model.head_parameters * (logit_count > plan.chunk_logits)
-    passes = item_bytes * matrices * is_copied + token_count * model.hidden_dim * channel_bytes
+    if logit_count > plan.chunk_logits:  # the loop's accumulator, and one chunk's gradient
+        head += 8 * model.head_parameters
+    passes = (
+        item_bytes * matrices if is_copied else 0
+    ) + token_count * model.hidden_dim * channel_bytes
     muon = 12 * model.scaling_parameters / mesh.device_count
     return round(state + gradients + max(passes + head / mesh.model_parallel, muon))
 

@@ -11,13 +11,14 @@ from keras.layers import Dense
 
 from keras_nanochat.backends import Tensor
 from keras_nanochat.config.architecture import Architecture
-from keras_nanochat.model.initializers import make_gate_initializer, make_uniform_initializer
 from keras_nanochat.model.ops import (
     Linear,
     NanochatLayer,
     apply_rms_norm,
     cast_to_dtype_of,
     cast_to_float32,
+    make_gate_initializer,
+    make_uniform_initializer,
 )
 
 type Attend = Callable[..., Tensor]  # the signature of `backends.attention.compute_attention`

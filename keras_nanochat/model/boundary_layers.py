@@ -9,7 +9,6 @@ from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.config.architecture import SMEAR_GATE_CHANNELS, Architecture
 from keras_nanochat.model.extensions.quantization import check_quantization_mode
-from keras_nanochat.model.initializers import make_gate_initializer
 from keras_nanochat.model.ops import (
     Linear,
     NanochatLayer,
@@ -18,6 +17,7 @@ from keras_nanochat.model.ops import (
     cast_to_dtype_of,
     cast_to_float32,
     compute_float32_kernel,
+    make_gate_initializer,
 )
 
 BACKOUT_LAMBDA = 0.2

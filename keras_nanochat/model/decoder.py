@@ -9,7 +9,6 @@ from keras.layers import Dense
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.config.architecture import Architecture
-from keras_nanochat.model import initializers
 from keras_nanochat.model.attention import Attend, NanochatAttention
 from keras_nanochat.model.ops import (
     Linear,
@@ -17,6 +16,7 @@ from keras_nanochat.model.ops import (
     apply_linear,
     cast_to_dtype_of,
     cast_to_float32,
+    make_uniform_initializer,
 )
 
 # Upstream's initial values. Each pair is (first layer, last layer), interpolated linearly.
@@ -76,7 +76,7 @@ class NanochatDecoder(NanochatLayer):
         dim, mlp_dim = config.hidden_dim, config.intermediate_dim
 
         def add_input_dense(name: str) -> Dense:
-            initializer = initializers.make_uniform_initializer(MLP_INIT_GAIN * dim**-0.5)
+            initializer = make_uniform_initializer(MLP_INIT_GAIN * dim**-0.5)
             return self.add_dense(name, dim, mlp_dim, initializer)
 
         self.feedforward_input = add_input_dense("feedforward_input")

@@ -1,4 +1,4 @@
-"""The base class and operations that all layers share.
+"""The base class, initializers and operations that all layers share.
 
 Shape legend: B batch size, T sequence length, C hidden dimension, H query heads, K key/value heads,
 D head dimension, V vocabulary size, S KV cache slots.
@@ -72,6 +72,19 @@ class NanochatLayer(keras.layers.Layer):
             return apply_rms_norm(inputs, epsilon=epsilon)
         normalized = apply_rms_norm(cast_to_float32(inputs), epsilon=epsilon)
         return cast_to_dtype_of(normalized * cast_to_float32(self.norm_scales[name]), inputs)
+
+
+def make_uniform_initializer(stddev: float) -> keras.Initializer:
+    """Returns a uniform initializer with standard deviation `stddev`, which avoids outliers.
+
+    An initializer has its own seed, so layers must not share one.
+    """
+    return keras.initializers.RandomUniform(-(3**0.5) * stddev, 3**0.5 * stddev)
+
+
+def make_gate_initializer() -> keras.Initializer:
+    """Returns an initializer of small positive values, so a gate starts just above its midpoint."""
+    return keras.initializers.RandomUniform(0.0, 0.02)
 
 
 def apply_linear(dense: Dense, inputs: Tensor) -> Tensor:

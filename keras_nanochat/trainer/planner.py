@@ -138,14 +138,16 @@ class ExecutionPlanner:
     def describe_plan(self, shape: tuple[int, int]) -> str:
         """Returns the log message that explains the training plan for `shape`."""
         plan, head_dim = self.resolve_plan(shape), self.backbone.architecture.head_dim
-        dtype_note = " with float32 weights" * (plan.dtype != "float32")
-        dtype_note += f" and {plan.matmul_dtype} matmuls" * bool(plan.matmul_dtype)
+        dtype_note = "" if plan.dtype == "float32" else " with float32 weights"
+        if plan.matmul_dtype:
+            dtype_note += f" and {plan.matmul_dtype} matmuls"
+        recompute_note = ", with activation checkpointing" if plan.recompute else ""
         kernel = backends.attention.select_attention_kernel(
             plan.dtype, head_dim, self.backbone.architecture.use_document_mask
         )
         return (
             f"Training in {plan.dtype}{dtype_note}, {self.select_dtype()[1]}.\n"
             f"A step is {shape[0]} x {shape[1]} tokens, in micro-batches of "
-            f"{plan.micro_batch_size}{', with activation checkpointing' * plan.recompute}.\n"
+            f"{plan.micro_batch_size}{recompute_note}.\n"
             f"Attention: {kernel.name}, because {kernel.reason}."
         )

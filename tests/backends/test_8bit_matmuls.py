@@ -1,23 +1,19 @@
 import numpy as np
 import pytest
-from helpers import build_tiny_lm, generate_token_ids, jax_only, to_numpy
+from helpers import build_tiny_lm, generate_token_ids, jax_only
 from keras import Variable, ops
 from keras.layers import Dense
 
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.backends.common import call_directly
+from keras_nanochat.backends.verification import MAX_RELATIVE_ERROR, compute_relative_error
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.model.extensions import packed_weights
-from keras_nanochat.model.extensions.low_precision import MAX_RELATIVE_ERROR, PASSES, verify_matmuls
+from keras_nanochat.model.extensions.low_precision import PASSES, verify_matmuls
 from keras_nanochat.model.ops import compute_float32_kernel
 from keras_nanochat.trainer.losses import compute_fused_cross_entropy
-
-
-def compute_relative_error(actual, expected):
-    actual, expected = (to_numpy(ops.cast(x, "float32")) for x in (actual, expected))
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize("matmul_dtype", ["float8", "int8"])
@@ -114,7 +110,7 @@ def test_int8_weights_with_bfloat16_inputs_are_checked_on_first_use(monkeypatch)
                 packed_weights, "_apply_int8_kernel", lambda x, k: apply_kernel(x, k.view("uint8"))
             )
             for _ in range(2):  # A failure must not be cached as a pass.
-                with pytest.raises(RuntimeError, match="int8 kernel differs from float32's"):
+                with pytest.raises(RuntimeError, match="int8 kernel differs from"):
                     runner.get_packed_weights()
         kernels, _ = runner.get_packed_weights()
     assert kernels[lm.backbone.exit.head.path].dtype == "int8"

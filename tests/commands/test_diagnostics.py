@@ -137,6 +137,17 @@ def test_doctor_detects_kaggle_setup_problems(monkeypatch):
     assert "TPU_LIBRARY_PATH" in path and "running on a CPU" in cpu
 
 
+@pytest.mark.one_backend
+def test_doctor_accepts_a_libtpu_newer_than_jaxs_pin(monkeypatch):
+    """Colab has libtpu 0.0.50 beside JAX 0.11.2, which pins 0.0.48."""
+    installed = doctor.get_versions()
+    monkeypatch.setattr(importlib.metadata, "requires", lambda _: ["libtpu==0.0.48.*; extra"])
+    device = DeviceInfo("tpu", "TPU v5 lite", 1, None, True)
+    for version, problem_count in {"0.0.47": 1, "0.0.48": 0, "0.0.48.1": 0, "0.0.50": 0}.items():
+        monkeypatch.setattr(doctor, "get_versions", lambda v=version: installed | {"libtpu": v})
+        assert len(list(doctor.find_setup_problems(device))) == problem_count
+
+
 def test_bench_reports_its_settings():
     flags = {k: v for k, v in TOY_FLAGS.items() if k not in ("eval_tokens", "sample_every")}
     report = kn.bench(**flags, num_iterations=2)

@@ -15,7 +15,7 @@ from keras_nanochat.backends.jax import devices
 def initialize_processes(coordinator: str, count: int | None, index: int | None) -> None:
     if jax.distributed.is_initialized():
         return
-    # That service would intercept SIGTERM, on which `Checkpoint` saves and other code exits.
+    # The preemption service would intercept SIGTERM, on which `Checkpoint` saves.
     jax.config.update("jax_enable_preemption_service", False)
     if coordinator == "auto":
         jax.distributed.initialize()
@@ -30,7 +30,7 @@ def initialize_processes(coordinator: str, count: int | None, index: int | None)
 
 
 def join_launched_processes() -> None:
-    """A TPU slice's hosts find each other alone, but Orbax needs the coordination service."""
+    """Starts the coordination service, which Orbax needs and a TPU slice's hosts do not."""
     devices.initialize_backend()
     if jax.process_count() == 1 or jax.distributed.is_initialized():
         return

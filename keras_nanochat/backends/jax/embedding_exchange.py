@@ -1,6 +1,6 @@
 """Lookups in embedding tables whose columns are sharded over the replicas, inside `shard_map`.
 
-The tables never move. Each replica looks up its columns for all replicas' tokens, and one
+The tables are never gathered. Each replica looks up its columns for all replicas' tokens, and one
 all-to-all delivers them. The local shards are concatenated once a step, so that a micro-batch has
 one gather, one scatter and one collective in each direction, whatever the number of tables.
 """

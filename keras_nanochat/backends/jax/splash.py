@@ -8,7 +8,7 @@ from keras_nanochat.backends.common import Function, Tensor
 from keras_nanochat.backends.jax.devices import is_interpret_mode
 from keras_nanochat.backends.jax.gradients import define_gradient
 
-LANE_COUNT = 128  # blocks and heads must be multiples of the chip's vector width
+LANE_COUNT = 128  # blocks and heads must be multiples of the TPU's vector width
 # vorushin/tpuchat reports that on v6e 128 is slower than no Splash, 512 to 1,024 is best, and
 # 2,048 overflows. The smaller of the best wastes less under a window of 512.
 SLIDING_WINDOW_BLOCK_SIZE, FULL_ATTENTION_BLOCK_SIZE = 512, 1024

@@ -7,7 +7,7 @@ import torch
 
 from keras_nanochat.backends.common import AttentionKernel, Tensor, split_query_blocks
 from keras_nanochat.backends.torch import xla
-from keras_nanochat.backends.torch.verification import check_against_reference
+from keras_nanochat.backends.verification import check_against_reference
 
 
 def _supports_flash_attention(dtype: torch.dtype, head_dim: int, device: torch.device) -> bool:

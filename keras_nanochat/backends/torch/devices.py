@@ -28,7 +28,7 @@ def record_profile(directory: Path) -> Iterator[None]:
 
 @functools.cache
 def _get_gpu_info(device: torch.device) -> DeviceInfo:
-    """Leaves out other processes' memory. It is read once, so that all steps get the same plan."""
+    """Excludes other processes' memory. It is cached, so that all steps get the same plan."""
     gpu = torch.cuda.get_device_properties(device)
     memory = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     architecture = gpu.gcnArchName if torch.version.hip else f"{gpu.major}.{gpu.minor}"

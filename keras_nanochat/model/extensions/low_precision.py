@@ -14,13 +14,13 @@ from keras import ops
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
+from keras_nanochat.backends.verification import check_against_reference
 from keras_nanochat.model.ops import Linear, apply_linear, cast_to_dtype_of, cast_to_float32
 
 MAX_VALUES = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 MIN_MAGNITUDE = 1e-12  # keeps the scale of a tensor of zeros above 0
 # Upstream's rule: other layers, such as the gates, stay in the compute dtype.
 DIMENSION_MULTIPLE, MIN_DIMENSION = 16, 128
-MAX_RELATIVE_ERROR = 0.1  # Rounding to e5m2 and e4m3 gives about 0.06.
 
 
 def _quantize_tensor(values: Tensor, dtype: str, axis: int | None = None) -> tuple[Tensor, Tensor]:
@@ -86,24 +86,18 @@ def select_linear(matmul_dtype: str | None) -> Linear:
 
 @functools.cache
 def verify_matmuls(matmul_dtype: str) -> None:
-    """Raises RuntimeError unless the device's 8-bit products and gradients agree with NumPy's."""
+    """Raises RuntimeError unless the device's 8-bit matmuls and gradients agree with NumPy's."""
     forward, backward = PASSES[matmul_dtype]
 
-    def compute_products(*operands: Tensor) -> list[Tensor]:
+    def compute_matmuls(*operands: Tensor) -> list[Tensor]:
         inputs, kernel, output_gradient = (ops.cast(x, "bfloat16") for x in operands)
         outputs, residuals = forward(inputs, kernel)
-        return [cast_to_float32(x) for x in (outputs, *backward(residuals, output_gradient))]
+        return [outputs, *backward(residuals, output_gradient)]
 
     rng = np.random.default_rng(0)
     shapes = (64, MIN_DIMENSION), (MIN_DIMENSION, 256), (64, 256)
     inputs, kernel, gradient = (rng.standard_normal(shape, "float32") for shape in shapes)
-    results = backends.jit.jit_function(compute_products)(inputs, kernel, gradient)
+    results = backends.jit.jit_function(compute_matmuls)(inputs, kernel, gradient)
     references = inputs @ kernel, gradient @ kernel.T, inputs.T @ gradient
-    for result, reference in zip(results, references, strict=True):
-        error = np.linalg.norm(ops.convert_to_numpy(result) - reference) / np.linalg.norm(reference)
-        if not error <= MAX_RELATIVE_ERROR:
-            raise RuntimeError(
-                f"A {matmul_dtype} matmul differs from float32's by {error:.2g} of its norm on "
-                "this device. Leave matmul_dtype unset, and report this with the output of "
-                "`keras-nanochat doctor`."
-            )
+    fix = "Leave matmul_dtype unset"
+    check_against_reference(f"A {matmul_dtype} matmul", results, references, fix)

@@ -8,6 +8,7 @@ from keras import ops
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
+from keras_nanochat.backends.verification import check_against_reference
 from keras_nanochat.model.extensions.quantization import check_quantization_mode
 from keras_nanochat.model.ops import get_stored_kernel
 
@@ -23,27 +24,20 @@ def _apply_int8_kernel(inputs: Tensor, kernel: Tensor) -> Tensor:
 def verify_fused_kernel_cast(dtype: str) -> None:
     """Raises RuntimeError unless `dtype` inputs times an int8 kernel agree with float32's."""
 
-    def compute_products(inputs: Tensor, kernel: Tensor, float_kernel: Tensor) -> list[Tensor]:
-        actual = ops.cast(_apply_int8_kernel(ops.cast(inputs, dtype), kernel), "float32")
+    def compute_matmuls(inputs: Tensor, kernel: Tensor, float_kernel: Tensor) -> list[Tensor]:
+        actual = _apply_int8_kernel(ops.cast(inputs, dtype), kernel)
         return [actual, backends.matmul.compute_packed_linear(inputs, float_kernel)]
 
     rng = np.random.default_rng(0)
     kernel = rng.integers(-INT8_MAX, INT8_MAX + 1, (256, 256), "int8")
     for row_count in (1, 16):  # XLA has separate kernels for a vector and for a matrix.
-        operands = (
-            rng.standard_normal((row_count, 256), "float32"),
-            kernel,
-            kernel.astype("float32"),
+        inputs = rng.standard_normal((row_count, 256), "float32")
+        results = backends.jit.jit_function(compute_matmuls)(
+            inputs, kernel, kernel.astype("float32")
         )
-        results = backends.jit.jit_function(compute_products)(*operands)
-        actual, expected = map(ops.convert_to_numpy, results)
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        if not error <= MAX_FUSED_CAST_ERROR:
-            raise RuntimeError(
-                f"A matmul of {dtype} inputs and an int8 kernel differs from float32's by "
-                f'{error:.2g} of its norm on this device. Decode with dtype="float32" or without '
-                "int8, and report this with the output of `keras-nanochat doctor`."
-            )
+        name = f"A matmul of {dtype} inputs and an int8 kernel"
+        fix = 'Decode with dtype="float32" or without int8'
+        check_against_reference(name, *results, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
 
 
 def pack_dense_kernel(dense: keras.layers.Dense, dtype: str) -> Tensor:

@@ -4,8 +4,7 @@ import jax
 import pytest
 from helpers import jax_only
 
-from keras_nanochat import backends
-from keras_nanochat.backends.jax import accelerator_check
+from keras_nanochat.backends.jax import devices
 
 pytestmark = [jax_only, pytest.mark.one_backend]
 PCI_DEVICE = "sys/bus/pci/devices/0000:00:04.0"
@@ -25,15 +24,15 @@ def start_devices(tmp_path, monkeypatch, capsys):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(contents)
         jax.config.update("jax_platforms", jax_platforms)
-        backends.devices.initialize_backend()
-        backends.devices.initialize_backend()
+        devices.initialize_backend()
+        devices.initialize_backend()
         return capsys.readouterr().err.splitlines()
 
-    monkeypatch.setattr(accelerator_check, "FILESYSTEM_ROOT", tmp_path)
-    accelerator_check.report_unused_accelerator.cache_clear()
+    monkeypatch.setattr(devices, "FILESYSTEM_ROOT", tmp_path)
+    devices.report_unused_accelerator.cache_clear()
     yield start_with_files
     jax.config.update("jax_platforms", original_platforms)
-    accelerator_check.report_unused_accelerator.cache_clear()
+    devices.report_unused_accelerator.cache_clear()
 
 
 @pytest.mark.parametrize(
