@@ -54,9 +54,8 @@ def estimate_device_bytes(
     head = (4 + item_bytes) * min(logit_count, plan.chunk_logits)
     if logit_count > plan.chunk_logits:  # the loop's accumulator, and one chunk's gradient
         head += 8 * model.head_parameters
-    passes = (
-        item_bytes * matrices if is_copied else 0
-    ) + token_count * model.hidden_dim * channel_bytes
+    passes = token_count * model.hidden_dim * channel_bytes
+    passes += item_bytes * matrices if is_copied else 0
     muon = 12 * model.scaling_parameters / mesh.device_count
     return round(state + gradients + max(passes + head / mesh.model_parallel, muon))
 

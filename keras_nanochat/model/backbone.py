@@ -15,7 +15,7 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.distribution.layout_map import build_layout_map
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
-from keras_nanochat.model import base, initializers, kv_cache, padding
+from keras_nanochat.model import base, kv_cache, padding
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
@@ -27,7 +27,13 @@ from keras_nanochat.model.extensions import (
     subclasses,
 )
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
-from keras_nanochat.model.ops import Linear, apply_linear, cast_to_dtype_of, gather_embeddings
+from keras_nanochat.model.ops import (
+    Linear,
+    apply_linear,
+    cast_to_dtype_of,
+    gather_embeddings,
+    make_uniform_initializer,
+)
 from keras_nanochat.model.padding import INPUT_NAMES
 
 EMBEDDING_STDDEV = 0.8
@@ -129,7 +135,7 @@ class NanochatBackbone(base.BaseBackbone):
         stddev = 1 / config.hidden_dim if config.tie_embeddings else EMBEDDING_STDDEV
         initializer = keras.initializers.RandomNormal(stddev=stddev)
         self.token_embedding = create_table(name, config.hidden_dim, initializer)
-        make_initializer, stddev = initializers.make_uniform_initializer, config.hidden_dim**-0.5
+        make_initializer, stddev = make_uniform_initializer, config.hidden_dim**-0.5
         self.value_embeddings = [
             create_table(f"value_embedding_{i}", config.key_value_dim, make_initializer(stddev))
             for i in config.value_embedding_layers

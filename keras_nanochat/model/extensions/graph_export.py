@@ -15,6 +15,7 @@ import keras
 from keras import ops
 
 from keras_nanochat.backends import Tensor
+from keras_nanochat.backends.verification import compute_reference_attention
 from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.model.ops import cast_to_float32, compute_float32_kernel
 from keras_nanochat.model.padding import INPUT_NAMES
@@ -53,7 +54,6 @@ class _InferenceGraph(keras.Model):
     def call(self, inputs: Mapping[str, Tensor]) -> Tensor:
         backbone, token_ids, mask = self.backbone, *(inputs[name] for name in INPUT_NAMES)
         positions = ops.arange(token_ids.shape[1], dtype="int32")
-        distances = positions[:, None] - positions
         # This moves padding last without `argsort` and `take_along_axis`, which torch cannot export
         # for a dynamic shape. A padding token's output is that of the preceding real token.
         is_real = ops.cast(mask, "bool")
@@ -66,23 +66,11 @@ class _InferenceGraph(keras.Model):
                 return layer(tensors[0], positions[None])
             return layer(*tensors, **options)
 
-        def compute_attention(
-            query: Tensor, key: Tensor, value: Tensor, window: int, document_ids: Tensor = None
-        ) -> Tensor:
-            is_visible = (distances >= 0) & (distances <= window)
-            if document_ids is not None:
-                is_same = document_ids[:, None, :, None] == document_ids[:, None, None]
-                is_visible = is_visible & is_same
-            key, value = (ops.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-            scores = ops.einsum("bthd,bshd->bhts", query, key)
-            scores = ops.where(is_visible, scores, -1e30)
-            return ops.einsum("bhts,bshd->bthd", ops.softmax(scores), value)
-
         embeddings = [_gather_rows(table, token_ids) for table in backbone.embedding_tables]
         hidden = backbone.compute_hidden_states(
             embeddings,
             linear=_apply_dense,
-            attend=compute_attention,
+            attend=compute_reference_attention,
             call_layer=call_layer,
             token_ids=token_ids,
         )
