@@ -28,6 +28,7 @@ def check_against_reference(
     name: str,
     actual: Any,
     expected: Any,
+    *,
     fix: str = "Use KERAS_BACKEND=jax or another release of torch",
     tolerance: float = MAX_RELATIVE_ERROR,
 ) -> None:

@@ -32,12 +32,12 @@ def verify_fused_kernel_cast(dtype: str) -> None:
     kernel = rng.integers(-INT8_MAX, INT8_MAX + 1, (256, 256), "int8")
     for row_count in (1, 16):  # XLA has separate kernels for a vector and for a matrix.
         inputs = rng.standard_normal((row_count, 256), "float32")
-        results = backends.jit.jit_function(compute_matmuls)(
+        actual, expected = backends.jit.jit_function(compute_matmuls)(
             inputs, kernel, kernel.astype("float32")
         )
         name = f"A matmul of {dtype} inputs and an int8 kernel"
         fix = 'Decode with dtype="float32" or without int8'
-        check_against_reference(name, *results, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
+        check_against_reference(name, actual, expected, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
 
 
 def pack_dense_kernel(dense: keras.layers.Dense, dtype: str) -> Tensor:
