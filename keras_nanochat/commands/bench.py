@@ -45,12 +45,10 @@ def bench(**flags: Any) -> dict[str, Any]:
     ```
     """
     device = backends.devices.get_device_info()
+    if flags.get("depth") is None:
+        defaults = CPU_FLAGS if device.platform == "cpu" else {"depth": 12}
+        flags = {**defaults, **{name: x for name, x in flags.items() if x is not None}}
     settings = BenchSettings(**flags)
-    if settings.depth is None:
-        defaults = BenchSettings()
-        flags = CPU_FLAGS if device.platform == "cpu" else {"depth": 12}
-        unset = {k: v for k, v in flags.items() if getattr(settings, k) == getattr(defaults, k)}
-        settings = dataclasses.replace(settings, **unset)  # type: ignore[arg-type]
     check_range("num_iterations", settings.num_iterations, 1)
     report = _tune_settings(settings) if settings.tune else _measure_throughput(settings)
     if settings.profile:  # Profiling slows the steps, so the profiled run is not the timed one.

@@ -100,4 +100,4 @@ def verify_matmuls(matmul_dtype: str) -> None:
     results = backends.jit.jit_function(compute_matmuls)(inputs, kernel, gradient)
     references = inputs @ kernel, gradient @ kernel.T, inputs.T @ gradient
     fix = "Leave matmul_dtype unset"
-    check_against_reference(f"A {matmul_dtype} matmul", results, references, fix)
+    check_against_reference(f"A {matmul_dtype} matmul", results, references, fix=fix)
