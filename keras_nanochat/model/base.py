@@ -21,6 +21,7 @@ class BaseBackbone(keras_hub.models.Backbone):
     architecture: Architecture
     token_embedding: keras.layers.Embedding
     value_embeddings: list[keras.layers.Embedding]
+    supports_kv_cache = True  # False if a custom layer mixes positions outside `attend`
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         self.check_inputs(inputs)

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from keras_nanochat.backends.common import Function, Tensor
-from keras_nanochat.backends.torch.verification import check_against_reference
+from keras_nanochat.backends.verification import check_against_reference
 
 MAX_GRAPHS = 8  # for each function and set of shapes
 _LOCK = threading.RLock()  # Calls share the input buffers, and one capture may run at a time.

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from keras_nanochat.backends.common import Function, Tensor
 from keras_nanochat.backends.torch import compiler, cuda_graphs, devices, xla
 from keras_nanochat.backends.torch.cuda_graphs import GraphedFunction
-from keras_nanochat.backends.torch.verification import check_against_reference
+from keras_nanochat.backends.verification import check_against_reference
 
 # Operators that a tensor has as methods of the same name and arguments.
 TENSOR_METHODS = {"add", "sub", "mul", "mean", "rsqrt", "relu", "view", "transpose", "unsqueeze"}
