@@ -1,4 +1,4 @@
-"""The calls that wrote `reference/release_0.2.0`, which the tests repeat. Public API only."""
+"""The calls that wrote `reference/release_*`, which the tests repeat. Public API only."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,10 @@ import numpy as np
 
 import keras_nanochat as kn
 
-RUN_NAMES = ("pretrain_keep", "pretrain_crop", "sft", "rl")
+RUN_NAMES = {
+    "0.2.0": ("pretrain_keep", "pretrain_crop", "sft", "rl"),
+    "0.3.0": ("pretrain_fast", "pretrain_subclass", "pretrain_files", "sft", "rl"),
+}
 INTERRUPTED_STEP, TOTAL_STEPS = 3, 6
 COMMON_FLAGS = {"num_iterations": TOTAL_STEPS, "dtype": "float32", "eager": True}
 PRETRAIN_FLAGS = {
@@ -36,18 +39,56 @@ def compute_length_reward(problem, reply):
     return (len(reply) + 2 * (reply.rfind("<<") > reply.rfind(">>"))) / 16
 
 
+# `pretrain_subclass` stores a hash of these classes and of the loss, so they must not be edited.
+class StoredDecoder(kn.NanochatDecoder):
+    def apply_mlp(self, inputs, linear):
+        return 0.5 * super().apply_mlp(inputs, linear)
+
+
+class StoredBackbone(kn.NanochatBackbone):
+    decoder_cls = StoredDecoder
+
+
+def compute_doubled_loss(y_true, y_pred):
+    return 2 * keras.losses.sparse_categorical_crossentropy(y_true, y_pred, from_logits=True)
+
+
+PRETRAIN_RUNS = {
+    "pretrain_keep": ("shards", {"streams": 2}),
+    "pretrain_crop": ("corpus.jsonl", {"packing": "crop"}),
+    "pretrain_fast": ("shards", {"recipe": "fast"}),
+    "pretrain_subclass": (
+        "corpus.jsonl",
+        {"backbone": StoredBackbone, "loss": compute_doubled_loss},
+    ),
+    "pretrain_files": ("files", {}),
+}
+
+
 def train_run(name, fixture_directory, output_directory, **flags):
     """Starts or resumes the run `name` in `output_directory`, and returns its summary."""
     root, flags = Path(fixture_directory), COMMON_FLAGS | flags
-    if name == "pretrain_keep":
-        return kn.pretrain(root / "shards", output_directory, **PRETRAIN_FLAGS, streams=2, **flags)
-    if name == "pretrain_crop":
-        flags |= PRETRAIN_FLAGS | {"packing": "crop"}
-        return kn.pretrain(root / "corpus.jsonl", output_directory, **flags)
+    if name in PRETRAIN_RUNS:
+        data, changes = PRETRAIN_RUNS[name]
+        return kn.pretrain(root / data, output_directory, **PRETRAIN_FLAGS, **changes, **flags)
     if name == "sft":
         return kn.sft(root / "base", output_directory, root / "chats.jsonl", **SFT_FLAGS, **flags)
     flags |= RL_FLAGS
     return kn.rl(root / "base", output_directory, RL_PROBLEMS, compute_length_reward, **flags)
+
+
+def run_speedrun(fixture_directory, output_directory, **flags):
+    """The budget is ample, so that the plan sets the steps, and not the clock."""
+    data, chat_data = (Path(fixture_directory, name) for name in ("corpus.jsonl", "chats.jsonl"))
+    flags |= {"depth": 1, "dtype": "float32", "eager": True}
+    return kn.speedrun(output_directory, "1h", data, chat_data, **flags)
+
+
+def run_sweep(fixture_directory, output_directory, matrix_lrs=(0.1, 0.2), **flags):
+    flags |= COMMON_FLAGS | PRETRAIN_FLAGS | {"jobs": 0}
+    del flags["matrix_lr"]
+    data = Path(fixture_directory, "shards")
+    return kn.sweep(data, output_directory, {"matrix_lr": matrix_lrs}, **flags)
 
 
 def read_metric(run_directory, key):
