@@ -1,6 +1,5 @@
 """Keras's int8 quantization, applied to a backbone."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -42,10 +41,3 @@ def quantize_backbone(backbone: BaseBackbone, mode: str | None = None, **kwargs:
     filters = kwargs.pop("filters", None) or (lambda layer: layer in layers)
     kwargs.setdefault("verbose", False)
     keras_hub.models.Backbone.quantize(backbone, "int8", filters=filters, **kwargs)
-
-
-def quantize_layers(layers: Mapping[str, keras.Layer], paths: Sequence[str]) -> None:
-    """Converts the `layers` at `paths` to int8, skipping those that are already quantized."""
-    for path in paths:
-        if not layers[path].quantization_mode:
-            layers[path].quantize("int8")

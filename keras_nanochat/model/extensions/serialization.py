@@ -13,13 +13,13 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.base import BaseBackbone
-from keras_nanochat.model.extensions import quantization, subclasses
+from keras_nanochat.model.extensions import subclasses
 from keras_nanochat.utils.logging import logger
 
 STATE_KEYS = ("format_version", "int8_layers", "lora")  # in a config, but not arguments
-# These are not loaded. Keras would construct any class that the last two name.
+# These keys are not loaded: Keras would construct any class that a dtype or a regularizer names.
 KERAS_KEYS = ("name", "trainable", "dtype", "activity_regularizer")
-# An override of one of these may remove a part of a trained model, as an ablation.
+# An override of one of these fields may remove a part of a trained model, as an ablation.
 REMOVABLE_FIELDS = (
     "num_layers",
     "value_gate_channels",
@@ -37,7 +37,7 @@ def extend_config(backbone: BaseBackbone, config: dict[str, Any]) -> dict[str, A
     if int8_paths := backbone.get_int8_paths():  # keras-hub's loader drops the dtype policy map.
         config["int8_layers"] = int8_paths
     adapted_layers = list(backbone.get_lora_layers().values())
-    if any(layer.quantization_mode for layer in adapted_layers):  # These are saved unmerged.
+    if any(layer.quantization_mode for layer in adapted_layers):  # int8 adapters are not merged.
         names = sorted({layer.name for layer in adapted_layers})
         config["lora"] = {"rank": adapted_layers[0].lora_rank, "target_layer_names": names}
     return config | {"format_version": keras_preset.FORMAT_VERSION}
@@ -45,7 +45,9 @@ def extend_config(backbone: BaseBackbone, config: dict[str, Any]) -> dict[str, A
 
 def restore_layer_modes(backbone: BaseBackbone, config: Mapping[str, Any]) -> None:
     """Quantizes layers and adds adapters as `config` says, so that its weights can be loaded."""
-    quantization.quantize_layers(backbone.get_layers_by_path(), config.get("int8_layers", []))
+    for path, layer in backbone.get_layers_by_path().items():
+        if path in config.get("int8_layers", []) and not layer.quantization_mode:
+            layer.quantize("int8")
     if "lora" in config:
         backbone.enable_lora(**config["lora"])
 
