@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import importlib.util
 from pathlib import Path
 
@@ -120,8 +121,31 @@ def test_layer_check_detects_every_import_form(source):
 
 
 @pytest.mark.one_backend
-def test_self_is_never_annotated_as_any():
-    assert not [path for path in ROOT.rglob("*.py") if "self: Any" in path.read_text()]
+def test_model_package_has_no_import_cycle():
+    """Imports under `TYPE_CHECKING` count too."""
+    graph = {}
+    for path in (ROOT / "model").rglob("*.py"):
+        parts = path.relative_to(ROOT.parent).with_suffix("").parts
+        names = set(iterate_imports(ast.parse(path.read_text()), ".".join(parts[:-1])))
+        graph[".".join(parts)] = names | {name.rpartition(".")[0] for name in names}
+    assert "keras_nanochat.model.decoder" in graph["keras_nanochat.model.backbone"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.one_backend
+def test_lm_parameters_have_a_type_that_mypy_checks():
+    """mypy skips Keras, so `keras.Model` is `Any`. A callback's hook takes any Keras model."""
+    untyped = [
+        f"{path.relative_to(ROOT)}: {function.name}"
+        for package in ("trainer", "generation", "exporters")
+        for path in (ROOT / package).rglob("*.py")
+        for function in ast.walk(ast.parse(path.read_text()))
+        if isinstance(function, ast.FunctionDef) and function.name != "on_fit_begin"
+        for x in function.args.args
+        if x.arg in ("lm", "self") and x.annotation
+        if ast.unparse(x.annotation) in ("Any", "keras.Model")
+    ]
+    assert untyped == []
 
 
 @pytest.mark.one_backend

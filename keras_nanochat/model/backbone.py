@@ -175,15 +175,14 @@ class NanochatBackbone(base.BaseBackbone):
         return previous * cast_to_dtype_of(cache_writer.positions[:, :1, None] > 0, previous)
 
     def call_with_cache(
-        self, token_ids: Tensor, cache: KVCache, starts: Tensor, *args: Any, **kwargs: Any
+        self, token_ids: Tensor, cache: KVCache, starts: Tensor, dtype: str | None = None
     ) -> tuple[Tensor, KVCache]:
         """Checks the ids and the write range, and calls `compute_cached_hidden_states`."""
-        if "linear" not in kwargs:
-            self.check_ids(token_ids)
-            if backends.train_step.is_concrete(starts):
-                indices = keras.ops.convert_to_numpy(starts)
-                kv_cache.check_write_range(self.architecture, cache, indices, token_ids.shape[1])
-        return self.compute_cached_hidden_states(token_ids, cache, starts, *args, **kwargs)
+        self.check_ids(token_ids)
+        if backends.train_step.is_concrete(starts):
+            indices = keras.ops.convert_to_numpy(starts)
+            kv_cache.check_write_range(self.architecture, cache, indices, token_ids.shape[1])
+        return self.compute_cached_hidden_states(token_ids, cache, starts, dtype)
 
     def compute_cached_hidden_states(
         self,

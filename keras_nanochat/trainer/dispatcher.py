@@ -52,6 +52,9 @@ class UpdateCallback(keras.callbacks.Callback):
     def on_fit_end(self) -> None:
         """Runs when `fit` ends, even after an exception, unlike Keras's `on_train_end`."""
 
+    def on_data_error(self, step: int) -> None:
+        """Runs before `fit` raises an error of its dataset, when `step` steps are complete."""
+
     def pauses_at(self, step: int) -> bool:
         """Returns whether `on_update` needs the model's variables as they are after `step`."""
         return False
@@ -96,6 +99,16 @@ class StepDispatcher(keras.callbacks.Callback):
             self.step = max(self.step, callback.on_fit_begin(self.model, dataset, total_steps))
             position = callback.get_dataset_position() or position
         return position
+
+    def read_batches(self, batches: Iterator) -> Iterator:
+        """Yields `batches`. If reading one fails, the callbacks first get every completed step."""
+        try:
+            yield from batches
+        except Exception:
+            self._dispatch_records(0)
+            for callback in self.update_callbacks:
+                callback.on_data_error(self.step)
+            raise
 
     def enqueue_result(self, values: dict[str, Tensor]) -> None:
         """Records that a step was dispatched to the device."""

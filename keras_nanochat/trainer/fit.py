@@ -4,11 +4,8 @@ They call `keras.Model`'s methods directly, because keras-hub's map the preproce
 truncate long texts and reject generators.
 """
 
-import contextlib
 import dataclasses
-import itertools
 import math
-import signal
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,17 +13,11 @@ import keras
 
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.recipe import Schedule
-from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.data.input_adapters import InputAdapter, split_validation
 from keras_nanochat.data.input_checks import unpack_validation_data
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
-from keras_nanochat.trainer.dispatcher import (
-    FitCallbackList,
-    StepDispatcher,
-    StopFit,
-    defer_signal,
-    flatten_callbacks,
-)
+from keras_nanochat.trainer.dispatcher import flatten_callbacks
+from keras_nanochat.trainer.loop import open_epoch_loop
 from keras_nanochat.trainer.sharded_dataset import ValidationDataset, build_dataset
 from keras_nanochat.trainer.state import TrainableModel
 from keras_nanochat.utils.integers import check_range
@@ -111,46 +102,9 @@ def fit_model(
     _start_schedule(lm, dataset.batch_tokens, total_steps, start_step)
     lm.trainer_state.has_constant_schedule = False
     lm.is_chat_model = lm.is_chat_model or dataset.is_chat_data
-    return run_epochs(lm, dataset, callbacks, initial_epoch, epochs, verbose, options)
-
-
-def run_epochs(
-    lm: TrainableModel,
-    dataset: Any,
-    callbacks: list[keras.callbacks.Callback],
-    initial_epoch: int,
-    epochs: int,
-    verbose: int | str,
-    options: dict[str, Any],
-) -> keras.callbacks.History:
-    """Runs Keras's loop with `options`, from any step that a callback restores."""
-    total_steps, start_step = (n * dataset.steps_per_epoch for n in (epochs, initial_epoch))
-    lm.stop_training, options = False, options | {"shuffle": False}
-    dispatcher = StepDispatcher(callbacks, start_step, dataset.batch_tokens)
-    params = {"verbose": verbose, "epochs": epochs, "steps": dataset.steps_per_epoch}
-    callback_list = FitCallbackList([dispatcher, *callbacks], True, verbose != 0, lm, **params)
-    with contextlib.ExitStack() as stack:
-        # On JAX, a step consumes the weights, so an interrupt must wait for the new values.
-        stack.enter_context(defer_signal(signal.SIGINT, dispatcher.request_interrupt))
-        stack.callback(setattr, lm.trainer_state, "dispatcher", None)
-        lm.trainer_state.dispatcher = dispatcher
-        position = dispatcher.begin_fit(dataset, total_steps, stack)
-        callback_list.begin_training()
-        restored_step = keras_compat.pop_restored_epoch(lm) * dataset.steps_per_epoch
-        dispatcher.step = step = max(dispatcher.step, restored_step)
-        if position is not None and position[0] == step:
-            batches = dataset.iterate_batches(*position)
-        else:
-            batches = dataset.seek_batches(step)
-        with keras_compat.defer_ema_overwrite(lm), contextlib.suppress(StopFit):
-            for start, end, step_count in _iterate_epoch_ranges(step, dataset, epochs):
-                if lm.stop_training:
-                    break
-                callback_list.set_params(params | {"steps": step_count})
-                options |= {"initial_epoch": start, "epochs": end, "steps_per_epoch": step_count}
-                range_batches = (x for x in itertools.islice(batches, (end - start) * step_count))
-                keras.Model.fit(lm, range_batches, callbacks=callback_list, **options)
-        callback_list.end_training()
+    with open_epoch_loop(lm, dataset, callbacks, initial_epoch, epochs, verbose) as keras_calls:
+        for arguments in keras_calls:
+            keras.Model.fit(lm, **arguments, **options)
     return lm.history
 
 
@@ -264,20 +218,3 @@ def _start_schedule(
     # As upstream: float16 has too little range for the orthogonalization.
     is_bfloat16 = lm.planner.select_dtype()[0] == "bfloat16"
     optimizer.start(schedule, start_step, matmul_dtype="bfloat16" if is_bfloat16 else "float32")
-
-
-def _iterate_epoch_ranges(
-    start_step: int, dataset: BatchDataset, epochs: int
-) -> Iterator[tuple[int, int, int]]:
-    """Yields `(initial_epoch, epochs, steps_per_epoch)`, because Keras cannot start mid-epoch."""
-    steps_per_epoch = dataset.steps_per_epoch
-    if dataset.on_policy:  # Keras prefetches batches, unless a call has only one.
-        for step_index in range(start_step, epochs * steps_per_epoch):
-            yield step_index // steps_per_epoch, step_index // steps_per_epoch + 1, 1
-        return
-    epoch, step_in_epoch = divmod(start_step, steps_per_epoch)
-    if step_in_epoch:
-        yield epoch, epoch + 1, steps_per_epoch - step_in_epoch
-        epoch += 1
-    if epoch < epochs:
-        yield epoch, epochs, steps_per_epoch

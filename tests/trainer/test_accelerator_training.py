@@ -91,6 +91,7 @@ def test_torch_halves_the_micro_batch_after_running_out_of_memory(monkeypatch):
     assert all(map(np.array_equal, train_model(8), expected))
 
 
+@pytest.mark.verify
 def test_bench_reports_the_fastest_flags_and_writes_a_profile(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     emulate_device(monkeypatch, device_count=1)

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import os
 import signal
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import (
+    LossRecorder,
     assert_same_weights,
     build_inputs,
     build_tiny_lm,
@@ -23,9 +25,12 @@ from keras_nanochat.data.input_adapters import InputAdapter
 from keras_nanochat.data.input_checks import read_batch
 from keras_nanochat.trainer.sharded_dataset import build_dataset
 
+# One layer compiles in half the time, and equal models share their compiled steps.
+build_lm = functools.partial(build_tiny_lm, num_layers=1)
+
 
 def compute_reference_loss(lm, inputs, targets, weights):
-    logits = to_numpy(lm(inputs)).astype("float64")
+    logits = lm.predict(inputs, verbose=0).astype("float64")
     target_logits = np.take_along_axis(logits, targets[..., None], -1)[..., 0]
     losses = np.log(np.exp(logits).sum(-1)) - target_logits
     weights = weights * inputs["padding_mask"]
@@ -41,7 +46,7 @@ def build_uneven_batch():
 
 
 def test_default_fit_converges_and_second_fit_fine_tunes(capsys):
-    lm = build_tiny_lm(trained=False, dtype=None)
+    lm = build_lm(trained=False, dtype=None)
     texts = generate_stories(400)
     validation_data = generate_stories(40, seed=1)
     history = lm.fit(
@@ -86,8 +91,8 @@ def test_fit_reaches_the_mlp_in_at_most_14_frames(monkeypatch):
 
 def test_step_is_independent_of_micro_batch_size():
     inputs, targets, weights = build_uneven_batch()
-    expected = compute_reference_loss(build_tiny_lm(), inputs, targets, weights)
-    models = [build_tiny_lm() for _ in range(3)]
+    expected = compute_reference_loss(build_lm(), inputs, targets, weights)
+    models = [build_lm() for _ in range(3)]
     for lm, micro_batch_size in zip(models, (1, 3, None), strict=True):
         # The last has a Keras loss with another reduction.
         loss = (
@@ -101,9 +106,7 @@ def test_step_is_independent_of_micro_batch_size():
         assert history.history["loss"][0] == pytest.approx(expected, abs=1e-5)
     assert_same_weights(models[0], models[1], atol=1e-6)
     assert_same_weights(models[0], models[2], atol=1e-6)
-    assert (
-        np.abs(to_numpy(models[0].weights[0]) - to_numpy(build_tiny_lm().weights[0])).max() > 1e-4
-    )
+    assert np.abs(to_numpy(models[0].weights[0]) - to_numpy(build_lm().weights[0])).max() > 1e-4
 
 
 def test_skipping_masked_chunks_preserves_gradients():
@@ -119,20 +122,20 @@ def test_skipping_masked_chunks_preserves_gradients():
 
 
 def test_evaluate_weights_batches_by_token_count():
-    lm, batch = build_tiny_lm(), build_uneven_batch()
+    lm, batch = build_lm(), build_uneven_batch()
     loss = lm.evaluate(*batch[:2], sample_weight=batch[2], batch_size=4, verbose=0)
     assert loss == pytest.approx(compute_reference_loss(lm, *batch), abs=1e-5)
 
 
 def test_fully_masked_batch_gives_a_zero_gradient():
-    lm = build_tiny_lm()
+    lm = build_lm()
     lm.compile(keras.optimizers.SGD(1.0))
     assert lm.train_on_batch(generate_token_ids(2, 32), np.full((2, 32), -1)) == 0
-    assert_same_weights(lm, build_tiny_lm())
+    assert_same_weights(lm, build_lm())
 
 
 def test_non_finite_step_is_skipped_and_raises():
-    lm, reference_lm = build_tiny_lm(), build_tiny_lm()
+    lm, reference_lm = build_lm(), build_lm()
     finite_batch = (generate_token_ids(2, 32), generate_token_ids(2, 32, seed=1), np.ones((2, 32)))
     for model in (lm, reference_lm):
         model.compile(kn.MuonAdamW(schedule=kn.Schedule()))
@@ -149,7 +152,7 @@ def test_non_finite_step_is_skipped_and_raises():
 
 
 def test_keras_callbacks_metrics_and_optimizers(tmp_path):
-    lm = build_tiny_lm()
+    lm = build_lm()
     lm.compile("adam", weighted_metrics=["sparse_categorical_accuracy"])
     callbacks = [
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
@@ -163,7 +166,7 @@ def test_keras_callbacks_metrics_and_optimizers(tmp_path):
 
 
 def test_initial_epoch_continues_from_a_keras_checkpoint(tmp_path):
-    ids, uninterrupted = generate_token_ids(4, 33), build_tiny_lm(trained=False)
+    ids, uninterrupted = generate_token_ids(4, 33), build_lm(trained=False)
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras")
     uninterrupted.fit(ids, batch_size=2, epochs=3, shuffle=False, callbacks=[saver], verbose=0)
     resumed = keras.saving.load_model(tmp_path / "1.keras")
@@ -176,12 +179,27 @@ def test_sigint_preserves_weights():
         if batch == 2:
             os.kill(os.getpid(), signal.SIGINT)
 
-    lm = build_tiny_lm()
+    lm = build_lm()
     with pytest.raises(KeyboardInterrupt):
         callback = keras.callbacks.LambdaCallback(on_train_batch_begin=send_interrupt)
         lm.fit(generate_token_ids(20, 33), batch_size=2, callbacks=[callback], verbose=0)
     assert int(lm.optimizer.iterations) == 3
-    assert np.isfinite(to_numpy(lm(build_inputs(generate_token_ids(1, 4))))).all()
+    assert all(np.isfinite(weight).all() for weight in lm.get_weights())
+
+
+def test_data_error_is_raised_after_the_callbacks_get_every_step():
+    class Recorder(LossRecorder):
+        def on_data_error(self, step):
+            self.counts = step, len(self.values), int(self.model.optimizer.iterations)
+
+    def iterate_batches():
+        yield from generate_token_ids(16, 33).reshape(8, 2, 33)
+        raise ConnectionError
+
+    recorder = Recorder()
+    with pytest.raises(ConnectionError):
+        build_lm().fit(iterate_batches(), steps_per_epoch=20, callbacks=[recorder], verbose=0)
+    assert len(set(recorder.counts)) == 1 and recorder.counts[0] >= 4
 
 
 def build_tf_dataset(elements):
@@ -203,7 +221,7 @@ TEXT_SOURCES = {
 @pytest.mark.parametrize("source", TEXT_SOURCES)
 @pytest.mark.parametrize("stream", [False, True])
 def test_every_token_of_every_text_is_a_target_once(source, stream):
-    lm = build_tiny_lm(trained=False)
+    lm = build_lm(trained=False)
     steps = InputAdapter(lm, 4, None, "steps", seed=0)(TEXTS).steps_per_epoch
     adapter = InputAdapter(lm, 4, steps if stream else None, seed=0)
     dataset = build_dataset(adapter, TEXT_SOURCES[source]())
@@ -214,7 +232,7 @@ def test_every_token_of_every_text_is_a_target_once(source, stream):
 
 
 def test_texts_are_shuffled_by_seed_and_keep_their_weights():
-    lm = build_tiny_lm(trained=False)
+    lm = build_lm(trained=False)
     first, repeated, other = (
         next(InputAdapter(lm, 4, None, "", s)(TEXTS).iterate_batches())[1] for s in (0, 0, 1)
     )
@@ -226,8 +244,9 @@ def test_texts_are_shuffled_by_seed_and_keep_their_weights():
 
 
 def test_tokenized_inputs_bypass_the_preprocessor():
-    lm = build_tiny_lm()
+    lm = build_lm()
     lm.preprocessor = None
+    lm.compile("sgd")
     ids = generate_token_ids(6, 33)
     batch = (build_inputs(ids[:, :-1]), ids[:, 1:], np.ones((6, 32), "float32"))
     samples = [keras.tree.map_structure(lambda x, i=i: x[i], batch) for i in range(6)]
@@ -266,7 +285,7 @@ def test_tokenized_inputs_bypass_the_preprocessor():
     ],
 )
 def test_invalid_data_is_rejected_before_compilation(arguments, message):
-    lm = build_tiny_lm(trained=False)
+    lm = build_lm(trained=False)
     lm.compile(micro_batch_size=3)
     with pytest.raises(ValueError, match=message):
         lm.fit(*arguments())
@@ -274,20 +293,20 @@ def test_invalid_data_is_rejected_before_compilation(arguments, message):
 
 
 def test_invalid_later_batch_preserves_weights():
-    lm, ids = build_tiny_lm(), generate_token_ids(12, 33)
+    lm, ids = build_lm(), generate_token_ids(12, 33)
     ids[9, 3] = 500
     lm.optimizer.learning_rate = 0.0
     for call in (lm.evaluate, lm.fit):
         with pytest.raises(ValueError, match="out of range"):
             call(list(ids.reshape(6, 2, 33)), verbose=0)
-        assert_same_weights(lm, build_tiny_lm())
+        assert_same_weights(lm, build_lm())
     with pytest.raises(ValueError, match="out of range"):
         lm.predict(build_inputs(ids), batch_size=2, verbose=0)
-    assert_same_weights(lm, build_tiny_lm())
+    assert_same_weights(lm, build_lm())
 
 
 def test_train_on_batch_still_learns_after_a_schedule_has_ended():
-    lm, ids = build_tiny_lm(), generate_token_ids(2, 33)
+    lm, ids = build_lm(), generate_token_ids(2, 33)
     lm.fit(ids, verbose=0)
     assert lm.train_on_batch(ids) > lm.train_on_batch(ids) > lm.test_on_batch(ids)
 
@@ -298,7 +317,7 @@ def test_16_bit_weights_are_not_trained():
 
 
 def test_bits_per_byte_excludes_special_tokens():
-    lm, text = build_tiny_lm(), "naïve café"
+    lm, text = build_lm(), "naïve café"
     ids = np.array([[491, *lm.tokenizer(text), 491]])
     weights = np.array([[1.0] * (ids.shape[1] - 2) + [0]])
     nats = (
