@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
-
 from keras_nanochat import backends
+from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.fields import parse_duration
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.trainer.dispatcher import UpdateCallback
 from keras_nanochat.utils.logging import logger
 
-UNTIMED_STEPS = 2  # They compile.
+UNTIMED_STEPS = 2  # These steps include compilation.
 MIN_TIMED_STEPS = 3  # between two adjustments
 MIN_REMAINING_STEPS = 10  # Even past the deadline, the decay takes this many steps.
 MAX_WARMUP_FRACTION = 0.1
@@ -22,20 +21,26 @@ MAX_WARMUP_FRACTION = 0.1
 RESERVED_FRACTION, MAX_RESERVED_SECONDS = 0.1, 300
 
 
+def get_reserved_seconds(seconds: float) -> float:
+    """Returns the part of a duration of `seconds` in which no training step runs."""
+    return min(RESERVED_FRACTION * seconds, MAX_RESERVED_SECONDS)
+
+
 def resize_schedule(original: Schedule, active: Schedule, step: int, total_steps: int) -> Schedule:
     """Returns the schedule that continues `active` from `step`, and ends at `total_steps`.
 
-    If the proportions of `original` put the start of the decay after `step`, they are kept.
-    Otherwise the learning rates decay linearly from their current values.
+    Before the warmdown, it keeps the proportions of `original` as far as the remaining steps allow.
+    During the warmdown, the learning rates decay from their current values, and so never rise.
     """
     remaining_steps = total_steps - step
-    warmdown_steps = original.warmdown_steps * total_steps / original.steps
-    if warmdown_steps > remaining_steps:
-        current_fraction = min(1.0, (active.steps - step) / max(active.warmdown_steps, 1))
-        warmdown_steps = min(warmdown_steps, remaining_steps / current_fraction)
-    warmup_steps = min(original.warmup_steps, math.ceil(MAX_WARMUP_FRACTION * total_steps))
+    if (active_steps := active.steps - step) < active.warmdown_steps:
+        warmdown_steps = math.ceil(active.warmdown_steps * remaining_steps / active_steps)
+    else:
+        proportional_steps = round(original.warmdown_steps * total_steps / original.steps)
+        warmdown_steps = min(proportional_steps, remaining_steps)
+    warmup_steps = min(active.warmup_steps, math.ceil(MAX_WARMUP_FRACTION * total_steps))
     return active._replace(
-        steps=total_steps, warmup_steps=warmup_steps, warmdown_steps=round(warmdown_steps)
+        steps=total_steps, warmup_steps=warmup_steps, warmdown_steps=warmdown_steps
     )
 
 
@@ -61,10 +66,9 @@ class DeadlineCallback(UpdateCallback):
         self.listeners, self.deadline = listeners, None
         if duration is not None:
             seconds = parse_duration(duration)
-            reserved_seconds = min(RESERVED_FRACTION * seconds, MAX_RESERVED_SECONDS)
-            self.deadline = start_time + seconds - reserved_seconds
+            self.deadline = start_time + seconds - get_reserved_seconds(seconds)
 
-    def on_fit_begin(self, lm: keras.Model, feed: BatchDataset, steps: int) -> int:
+    def on_fit_begin(self, lm: NanochatCausalLM, feed: BatchDataset, steps: int) -> int:
         self._optimizer, self._max_steps = lm.optimizer, steps
         self._original = lm.optimizer.schedule  # A checkpoint has not replaced it yet.
         self._timings: list[tuple[int, float]] = []

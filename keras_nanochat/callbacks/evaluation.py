@@ -69,7 +69,7 @@ def _make_evaluator(lm: NanochatCausalLM, evaluate: Callable[[str], dict[str, An
 def _summarize_scores(results: Iterable[tuple[str, EvaluationResult]]) -> dict[str, Any]:
     """Returns all scores and their mean, which is the last result, named as partial if it is."""
     name, mean = list((scores := dict(results)).items())[-1]
-    return {name + "_partial" * mean["partial"]: mean["score"], "scores": scores}
+    return {f"{name}_partial" if mean["partial"] else name: mean["score"], "scores": scores}
 
 
 def make_validation_evaluator(lm: NanochatCausalLM, batches: Iterable) -> Evaluator:

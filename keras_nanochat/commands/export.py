@@ -11,7 +11,7 @@ from keras_nanochat.config.commands.export import ExportFormat, ExportSettings
 from keras_nanochat.exporters import common, nanochat, transformers, upload
 from keras_nanochat.formats import transformers_layout
 from keras_nanochat.formats.writing import ownership
-from keras_nanochat.run_store import model_loading, report
+from keras_nanochat.run_store import layout, model_loading, report
 
 type Summary = dict[str, str | bool]
 
@@ -92,9 +92,7 @@ def _write_files(
 def _read_scores(model_name: str) -> common.Scores:
     """Returns the scores of a finished run's last step, and those that `eval` added to it."""
     stored_model = model_loading.find_stored_model(model_name)
-    directory = isinstance(stored_model, Path) and model_loading.find_run_directory(
-        str(stored_model)
-    )
+    directory = isinstance(stored_model, Path) and layout.find_run_directory(stored_model)
     if not directory:
         return {}
     *_, record = {}, *report.read_records(directory)

@@ -1,8 +1,8 @@
 """The `pretrain` command: training a model on a corpus."""
 
+import copy
 import dataclasses
 import os
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,32 +17,32 @@ from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.commands import continued_pretraining
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.commands.training_overrides import TrainingOverrides
 from keras_nanochat.config.commands.data import TokenizerSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data import pretraining_dataset
 from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
-from keras_nanochat.data.discovery.legacy_splits import select_legacy_chunks
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.distribution.accelerators import compute_mfu
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.bundle import read_bundle
+from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.optimizer.parameter_groups import ParameterGroup
-from keras_nanochat.run_store import fingerprint
-from keras_nanochat.run_store.directory import RunDirectory, set_up_run
+from keras_nanochat.run_store import fingerprint, layout
+from keras_nanochat.run_store.directory import RunDirectory, open_run
 from keras_nanochat.run_store.model_loading import get_sequence_length
 from keras_nanochat.tokenizer.preprocessor import NanochatCausalLMPreprocessor
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils import user_code
+from keras_nanochat.utils.code_hash import compute_code_hash
 from keras_nanochat.utils.logging import logger
 
 TRAINED_TOKENIZER = "trained on the data"
-# Bytecode differs between Python versions, so only the version that stored a hash compares it.
-BACKBONE_CODE_KEY = f"backbone code ({sys.implementation.cache_tag}){fingerprint.IDENTITY_SUFFIX}"
 
 
 @launch_per_device
@@ -66,7 +66,8 @@ def pretrain(
         out: The run directory, which may be a gs:// URL.
         backbone: A subclass of `NanochatBackbone` to train, or "FILE.py:CLASS".
         loss: The `loss` argument of `compile`.
-        optimizer: A Keras optimizer. Defaults to `MuonAdamW`, with the recipe's schedule.
+        optimizer: A Keras optimizer, of which a copy trains. Defaults to `MuonAdamW`, with the
+            recipe's schedule.
         parameter_groups: The `parameter_groups` argument of the default optimizer.
         **flags: The command's flags as keywords, such as `depth=12`.
 
@@ -83,90 +84,110 @@ def pretrain(
     print(summary["val_bpb"])
     ```
     """
-    start_time = time.perf_counter()
+    start_time = time.monotonic()
     if isinstance(flags.get("model"), keras.Model):
         raise ValueError("`model` must be a name or a path. Call `save_to_preset`, and pass that.")
     backbone_cls = _resolve_backbone_class(backbone)
     flags["backbone"] = keras.saving.get_registered_name(backbone_cls) if backbone else None
     settings = PretrainSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
-    overrides = TrainingOverrides(loss, optimizer, parameter_groups)
-    overrides.check_conflicts(settings)
+    _check_optimizer(optimizer, parameter_groups, settings)
     if settings.model is None:
         settings.compute_batch_tokens(settings.build_architecture())
-    with set_up_run(settings):
+    with open_run(settings, out, start_time) as run:
         splits = find_corpus_splits(data, settings.text_column)
         logger.info(splits.format_summary())
         chunks = load_split(splits, "train")
         keras.utils.set_random_seed(settings.seed)  # `model` may be an untrained preset.
-        lm = None if settings.model is None else continued_pretraining.load_model(settings)
+        lm = continued_pretraining.load_model(settings, run.saved) if settings.model else None
         tokenizer = lm.tokenizer if lm else _load_tokenizer(settings)
+        depth = lm.backbone.architecture.num_layers if lm else settings.depth
+        defaults = fingerprint.get_flag_defaults(run.saved, settings.recipe, depth)
+        settings = settings.with_defaults(defaults | ({"vocab_size": None} if tokenizer else {}))
         _check_batch_size(settings, get_sequence_length(lm) if lm else settings.max_seq_len)
-        sources = {
+        tokenizer_hash = tokenizer and fingerprint.compute_tokenizer_hash(tokenizer)
+        inputs = {
             **pretraining_dataset.get_corpus_resume_config(chunks),
-            **overrides.get_resume_config(),
+            **(continued_pretraining.build_fingerprint(lm, settings) if lm else {"model": None}),
+            "given tokenizer identity": tokenizer_hash or TRAINED_TOKENIZER,
             "backbone": settings.backbone,
-            BACKBONE_CODE_KEY: user_code.compute_code_fingerprint(backbone_cls),
-            "model": lm and fingerprint.compute_model_identity(lm),
-            **(_get_architecture_config(lm) if lm else {}),
-            "given tokenizer identity": (
-                fingerprint.compute_tokenizer_identity(tokenizer)
-                if tokenizer
-                else TRAINED_TOKENIZER
-            ),
+            "backbone code": compute_code_hash(type(lm.backbone) if lm else backbone_cls),
+            "loss code": compute_code_hash(loss),
+            "optimizer code": compute_code_hash(optimizer),
+            "parameter_groups code": compute_code_hash(parameter_groups or None),
         }
-
-        def compute_legacy_fingerprint() -> str:
-            legacy_chunks = select_legacy_chunks(splits.root or Path(settings.data))
-            return pretraining_dataset.compute_corpus_fingerprint(legacy_chunks)
-
-        with RunDirectory(settings, sources, splits, compute_legacy_fingerprint) as run:
-            if not run.is_finished:
-                if not run.is_resuming:
-                    run.counts = check_splits(splits)
-                lm = lm or _build_model(
-                    backbone_cls, settings, tokenizer or _get_tokenizer(settings, run, chunks)
-                )
-                _run_pretraining(lm, settings, overrides, run, splits, chunks)
-            elif tokenizer:
-                _check_finished_tokenizer(tokenizer, run.directory)
-            return run.build_summary(start_time)
+        run.claim_run(settings, inputs)
+        counts = run.saved.get(fingerprint.COUNTS_KEY, {}) if run.saved else check_splits(splits)
+        if not run.is_finished:
+            tokenizer = tokenizer or _get_tokenizer(settings, run, chunks)
+            lm = lm or _build_model(backbone_cls, settings, tokenizer)
+            batch_size, schedule = _plan_training(lm, settings, chunks, run.saved)
+            optimizer = _build_optimizer(optimizer, parameter_groups, schedule)
+            lm.compile(optimizer, loss or "auto", **settings.get_compile_arguments())
+            _run_pretraining(lm, settings, run, splits, chunks, counts, batch_size, schedule.steps)
+        elif tokenizer:
+            _check_finished_tokenizer(tokenizer, run.directory)
+        return run.build_summary(**counts)
 
 
-def _get_architecture_config(lm: NanochatCausalLM) -> dict[str, Any]:
-    """Distinguishes untrained models, whose identities depend only on their class."""
-    fields = dataclasses.asdict(lm.backbone.architecture)
-    return {f"model {name}{fingerprint.IDENTITY_SUFFIX}": value for name, value in fields.items()}
+def _check_optimizer(
+    optimizer: keras.Optimizer | None, groups: Sequence[ParameterGroup], settings: PretrainSettings
+) -> None:
+    if optimizer is not None and groups:
+        raise ValueError("Pass parameter_groups to your `MuonAdamW`, or leave optimizer unset.")
+    if settings.finish_in is not None and not isinstance(optimizer, MuonAdamW | None):
+        raise ValueError("finish_in changes MuonAdamW's schedule. Leave optimizer unset.")
+
+
+def _build_optimizer(
+    optimizer: keras.Optimizer | None, groups: Sequence[ParameterGroup], schedule: Schedule
+) -> keras.Optimizer:
+    """Returns a copy of `optimizer`. A `MuonAdamW` that has no schedule gets `schedule`."""
+    if optimizer is None:
+        return MuonAdamW(schedule=schedule, parameter_groups=groups)
+    # Keras copies an optimizer through its config, which may lack the arguments of a subclass.
+    clone = object.__new__(type(optimizer))
+    copies = {id(optimizer): clone}
+    for variable in optimizer.variables:  # New variables are placed on the run's mesh.
+        options = {"dtype": variable.dtype, "name": variable.name, "trainable": False}
+        copies[id(variable)] = keras.Variable(variable.numpy(), **options)
+    vars(clone).update(copy.deepcopy(vars(optimizer), copies))
+    if isinstance(clone, MuonAdamW) and clone.fixed_schedule is None:
+        clone.fixed_schedule = schedule._asdict()
+    return clone
 
 
 def _plan_training(
-    lm: NanochatCausalLM, settings: PretrainSettings, chunks: list[CorpusChunk]
+    lm: NanochatCausalLM,
+    settings: PretrainSettings,
+    chunks: list[CorpusChunk],
+    saved: fingerprint.Fingerprint,
 ) -> tuple[int, Schedule]:
-    """Returns the tokens per step and the schedule."""
+    """Returns the sequences per step and the schedule."""
     if settings.model is not None and not lm.backbone.is_untrained():
-        return continued_pretraining.plan_training(lm, settings, chunks)
+        return continued_pretraining.plan_training(lm, settings, chunks, saved)
     recipe, architecture = lm.recipe, lm.backbone.architecture
     batch_tokens = recipe.compute_batch_tokens(architecture)
     steps = recipe.compute_total_steps(architecture)
-    return batch_tokens, recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
+    schedule = recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
+    return max(1, batch_tokens // get_sequence_length(lm)), schedule
 
 
 def _run_pretraining(
     lm: NanochatCausalLM,
     settings: PretrainSettings,
-    overrides: TrainingOverrides,
     run: RunDirectory,
     splits: DataSplits,
     chunks: list[CorpusChunk],
+    counts: dict[str, int],
+    batch_size: int,
+    steps: int,
 ) -> None:
     validation_chunks = load_split(splits, "validation") if settings.eval_every > 0 else []
     tasks = read_bundle(settings.core_data) if settings.core_metric_every > 0 else []
-    batch_tokens, schedule = _plan_training(lm, settings, chunks)
-    overrides.compile_model(lm, schedule, settings)
-    architecture, steps = lm.backbone.architecture, schedule.steps
+    architecture = lm.backbone.architecture
     limit = "" if settings.finish_in is None else "at most "
     logger.info(f"Pretraining {architecture.parameters:,} parameters for {limit}{steps:,} steps.")
-    stream_count = settings.streams or run.saved_settings.get("streams")
-    batch_size = max(1, batch_tokens // get_sequence_length(lm))
+    stream_count = settings.streams or run.saved.get("streams")
     dataset = pretraining_dataset.build_pretraining_dataset(
         chunks, lm, settings.packing, settings.seed, stream_count, batch_size
     )
@@ -188,7 +209,7 @@ def _run_pretraining(
         max_tokens = settings.eval_tokens
         batches = pretraining_dataset.build_validation_batches(validation_chunks, lm, max_tokens)
         evaluator = evaluation.make_validation_evaluator(lm, batches)
-        initial = "val_bpb" if settings.model is not None and not run.is_resuming else None
+        initial = "val_bpb" if settings.model is not None and not run.saved else None
         callbacks.append(EvaluationCallback(evaluator, settings.eval_every, steps, initial))
     if tasks:
         evaluator = evaluation.make_core_evaluator(lm, tasks, settings.core_metric_max_per_task)
@@ -196,7 +217,9 @@ def _run_pretraining(
     if settings.sample_every > 0:
         evaluator = evaluation.make_text_sampler(lm)
         callbacks.append(EvaluationCallback(evaluator, settings.sample_every, steps))
-    run.train_model(lm, dataset, steps, callbacks)
+    validation_hash = compute_corpus_identity(validation_chunks) if validation_chunks else None
+    metadata = {fingerprint.COUNTS_KEY: counts, "validation data": validation_hash}
+    run.train_model(lm, dataset, steps, callbacks, splits, metadata)
 
 
 def _check_batch_size(settings: PretrainSettings, length: int) -> None:
@@ -215,24 +238,26 @@ def _get_tokenizer(
     settings: PretrainSettings, run: RunDirectory, chunks: list[CorpusChunk]
 ) -> NanochatTokenizer:
     """Returns the checkpoint's tokenizer, or else trains one."""
+    if run.latest_checkpoint:
+        return NanochatTokenizer.from_stored(RunCheckpoint(run.latest_checkpoint).read_tokenizer())
     vocab_size = settings.build_architecture().vocabulary_size
-    return run.load_tokenizer() or train_on_corpus(
+    return train_on_corpus(
         chunks, TokenizerSettings(data=settings.data, out=settings.out, vocab_size=vocab_size)
     )
 
 
 def _check_finished_tokenizer(tokenizer: NanochatTokenizer, directory: Path) -> None:
     """Compares with the model's own tokenizer, since release 0.2.0 stored no hash of it."""
-    tokenizers = NanochatTokenizer.from_preset(directory / "model"), tokenizer
-    saved, given = ({"tokenizer": fingerprint.compute_tokenizer_identity(t)} for t in tokenizers)
-    fingerprint.check_resume_config(saved, given, directory)
+    tokenizers = NanochatTokenizer.from_preset(directory / layout.MODEL_DIRECTORY), tokenizer
+    saved, given = ({"tokenizer": fingerprint.compute_tokenizer_hash(t)} for t in tokenizers)
+    fingerprint.check_fingerprint(saved, given, directory)
 
 
 def _load_tokenizer(settings: PretrainSettings) -> NanochatTokenizer | None:
     if settings.tokenizer is None:
         return None
     tokenizer = NanochatTokenizer.from_preset(settings.tokenizer)
-    if settings.vocab_size not in (None, tokenizer.vocabulary_size()):
+    if settings.given_flags.get("vocab_size") not in (None, tokenizer.vocabulary_size()):
         raise ValueError(
             f"vocab_size={settings.vocab_size} does not match the tokenizer, which has "
             f"{tokenizer.vocabulary_size()} tokens. Leave vocab_size unset."

@@ -1,9 +1,9 @@
 """The `rl` command: reinforcement learning on problems with a reward function."""
 
-import contextlib
+import json
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,27 +24,20 @@ from keras_nanochat.data.discovery.resolve import (
     resolve_source,
 )
 from keras_nanochat.data.tasks.problems import (
-    RL_TASK,
     ProblemSet,
     load_problems,
     load_prompts,
     load_validation_problems,
 )
-from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.chat_tasks import grade_gsm8k
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
-from keras_nanochat.run_store import model_loading
-from keras_nanochat.run_store.directory import RunDirectory, set_up_run
-from keras_nanochat.run_store.fingerprint import has_identity
-from keras_nanochat.run_store.run_files import read_saved_settings
+from keras_nanochat.run_store import fingerprint, layout, model_loading
+from keras_nanochat.run_store.directory import RunDirectory, open_run
 from keras_nanochat.tokenizer.chat_template import Reply
-from keras_nanochat.trainer.rollouts import (
-    RolloutDataset,
-    build_prompts,
-    compute_prompts_fingerprint,
-    identify_reward,
-)
+from keras_nanochat.trainer.rollouts import RolloutDataset, build_prompts
+from keras_nanochat.utils.code_hash import compute_code_hash
+from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 
@@ -85,7 +78,7 @@ def rl(
     print(summary["reward"])
     ```
     """
-    start_time, data = time.perf_counter(), flags.pop("data", None)
+    start_time, data = time.monotonic(), flags.pop("data", None)
     if data is not None and problems is not None:
         raise ValueError("Both `problems` and `data` are given. Pass only one of them.")
     if reward is None and is_source(problems):
@@ -95,70 +88,57 @@ def rl(
     flags["data"] = None if data is None else get_source_name(data)
     model_name = model_loading.get_model_name(model)
     settings = RLSettings(model=model_name, out=Path(out).expanduser(), **flags)
-    _ = settings.start_time  # `time_limit` includes the time to read the problems.
     skipped = SkippedRecords(settings.skip_invalid)
-    needs_validation = validation_problems is None and settings.eval_every > 0
-    path = None if data is None else resolve_source(data)
-    if problems is None:
-        problem_set = load_problems(path, needs_validation, skipped)
-    else:
-        problem_set = load_prompts(problems, needs_validation, skipped)
-    if validation_problems is not None:
-        is_gsm8k = reward is None
-        validation_problems = load_validation_problems(validation_problems, is_gsm8k, skipped)
-    with set_up_run(settings):
-        lm = model_loading.load_for_training(model, settings.model_step)
-        saved_settings = read_saved_settings(settings)
-        if path and has_identity(saved_settings):
-            problem_set = _restore_holdout(lm, problem_set, settings, saved_settings["data"])
+    with open_run(settings, out, start_time) as run:
+        needs_validation = validation_problems is None and settings.eval_every > 0
+        if problems is not None:
+            problem_set = load_prompts(problems, needs_validation, skipped)
+        else:
+            # A stored run keeps its holdout, or its lack of one, whatever `eval_every` is now.
+            stored_splits = None if data is None else run.read_splits()
+            if stored_splits and not stored_splits["validation"]:
+                needs_validation = bool(stored_splits["holdout"])
+            path = None if data is None else resolve_source(data)
+            problem_set = load_problems(path, needs_validation, skipped)
         if validation_problems is not None:
-            problem_set = problem_set._replace(validation=validation_problems)
+            validation = load_validation_problems(validation_problems, reward is None, skipped)
+            problem_set = problem_set._replace(validation=validation)
         if problem_set.splits:
             logger.info(problem_set.splits.format_summary())
         skipped.log_summary()
+        lm = model_loading.load_for_training(model, settings.model_step)
         rollouts = RolloutDataset(lm, problem_set.train, reward or grade_gsm8k, settings)
-        steps = _compute_total_steps(rollouts, saved_settings)
-
-        def compute_legacy_fingerprint() -> str:
-            return compute_prompts_fingerprint(lm, load_task(RL_TASK, "train", path)[0])
-
-        identity = model_loading.identify_model(lm, saved_settings) | rollouts.get_resume_config()
-        identity |= identify_reward(problem_set.train, reward)
-        legacy_fingerprinter = compute_legacy_fingerprint if problems is None else None
-        with RunDirectory(settings, identity, problem_set.splits, legacy_fingerprinter) as run:
-            with model_loading.track_training(lm, identity):
-                if not run.is_finished:
-                    _run_rl(lm, rollouts, problem_set.validation, steps, run)
-                elif lm is model:
-                    model_loading.load_final_weights(lm, run.directory / "model")
-            counts = {"problems": len(problem_set.train)}
-            counts["validation_problems"] = len(problem_set.validation)
-            summary = run.build_summary(start_time, **counts)
+        inputs = fingerprint.build_model_fingerprint(lm, run.saved) | rollouts.get_resume_config()
+        inputs["problems identity"] = _hash_problems(problem_set.train)
+        inputs["reward code"] = compute_code_hash(reward, ignored=[lm, lm.backbone])
+        run.claim_run(settings, inputs)
+        if not run.is_finished:
+            _run_rl(lm, rollouts, problem_set, run)
+        elif lm is model:
+            model_loading.load_final_weights(lm, run.directory / layout.MODEL_DIRECTORY)
+        counts = {"problems": len(problem_set.train)}
+        counts["validation_problems"] = len(problem_set.validation)
+        summary = run.build_summary(**counts)
     if (unreached_count := counts["problems"] - summary["step"] * settings.examples_per_step) > 0:
         summary["problems_not_reached"] = unreached_count
     return summary | skipped.build_summary(problem_set.splits)
 
 
-def _restore_holdout(
-    lm: NanochatCausalLM, problem_set: ProblemSet, settings: RLSettings, saved_fingerprint: str
-) -> ProblemSet:
-    """Returns the split that a stored run trained on, whatever `eval_every` is now."""
-    splits = problem_set.splits
-    if not splits or compute_prompts_fingerprint(lm, problem_set.train) == saved_fingerprint:
-        return problem_set
-    with contextlib.suppress(ValueError):  # The problems are too few to hold one out.
-        skipped = SkippedRecords(settings.skip_invalid)
-        other_set = load_problems(splits.root, not splits.holdout, skipped)
-        if compute_prompts_fingerprint(lm, other_set.train) == saved_fingerprint:
-            logger.info("The run keeps the training problems that it started with.")
-            return other_set
-    return problem_set
+def _hash_problems(problems: Sequence) -> str:
+    """Returns a hash that covers the problems' answers too, unlike that of their prompts."""
+
+    def describe_value(value: object) -> object:
+        is_array = isinstance(value, np.ndarray | np.generic)
+        return np.asarray(value).tolist() if is_array else type(value).__name__
+
+    texts = (json.dumps(problem, default=describe_value, skipkeys=True) for problem in problems)
+    return compute_fingerprint(map(str.encode, texts))
 
 
-def _compute_total_steps(rollouts: RolloutDataset, saved_settings: Mapping[str, Any]) -> int:
+def _compute_total_steps(rollouts: RolloutDataset, saved: fingerprint.Fingerprint) -> int:
     settings, problem_count = rollouts.settings, len(rollouts.problems)
     steps = settings.compute_total_steps(rollouts.steps_per_epoch)
-    if not saved_settings or has_identity(saved_settings):
+    if saved.get(fingerprint.VERSION_KEY) != 1:
         return steps
     saved_steps = settings.compute_total_steps(max(1, problem_count // settings.examples_per_step))
     if saved_steps != steps:
@@ -170,19 +150,20 @@ def _compute_total_steps(rollouts: RolloutDataset, saved_settings: Mapping[str, 
 
 
 def _run_rl(
-    lm: NanochatCausalLM,
-    rollouts: RolloutDataset,
-    validation_problems: Sequence,
-    steps: int,
-    run: RunDirectory,
+    lm: NanochatCausalLM, rollouts: RolloutDataset, problem_set: ProblemSet, run: RunDirectory
 ) -> None:
-    settings = rollouts.settings
+    settings, steps = rollouts.settings, _compute_total_steps(rollouts, run.saved)
     recipe = Recipe(**settings.get_learning_rates(), weight_decay=settings.weight_decay)
     schedule = recipe.build_rl_schedule(lm.backbone.architecture, steps, settings.init_lr_frac)
     lm.compile(MuonAdamW(schedule=schedule), **settings.get_compile_arguments())
-    callbacks: list[keras.callbacks.Callback] = [MetricsCallback(rollouts.compute_metrics)]
-    if validation_problems and settings.eval_every > 0:
-        problems = list(validation_problems)[: settings.eval_examples]
+
+    def compute_metrics(record: dict[str, Any]) -> dict[str, Any]:
+        metrics = rollouts.compute_metrics(record)
+        return metrics | {"step_seconds": record["step_seconds"] + metrics["sampling_seconds"]}
+
+    callbacks: list[keras.callbacks.Callback] = [MetricsCallback(compute_metrics)]
+    problems = problem_set.validation[: settings.eval_examples] if settings.eval_every > 0 else []
+    if problems:
         prompts = build_prompts(lm, problems)
 
         def evaluate_pass_at_k() -> dict[str, Any]:
@@ -193,7 +174,7 @@ def _run_rl(
             scores = {f"pass@{i}": float(rate) for i, rate in enumerate(pass_rates, 1)}
             return scores | {"val_reward": float(rewards.mean()), "samples": samples}
 
-        initial = None if run.is_resuming else "val_reward"
+        initial = None if run.saved else "val_reward"
         callbacks.append(
             EvaluationCallback(evaluate_pass_at_k, settings.eval_every, steps, initial)
         )
@@ -201,4 +182,5 @@ def _run_rl(
         f"Training on {settings.num_samples} replies to each of {settings.examples_per_step} "
         f"problems, for {steps:,} steps."
     )
-    run.train_model(lm, rollouts, steps, callbacks)
+    metadata = {"validation data": _hash_problems(problems) if problems else None}
+    run.train_model(lm, rollouts, steps, callbacks, problem_set.splits, metadata)

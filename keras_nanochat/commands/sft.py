@@ -1,7 +1,6 @@
 """The `sft` command: supervised fine-tuning on conversations."""
 
 import dataclasses
-import functools
 import os
 import time
 from pathlib import Path
@@ -22,10 +21,8 @@ from keras_nanochat.data.discovery.resolve import get_source_name
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.chat_tasks import CHOICE_TASKS, ChatTasks
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
-from keras_nanochat.run_store import model_loading, storage
-from keras_nanochat.run_store.directory import RunDirectory, set_up_run
-from keras_nanochat.run_store.layout import read_marker
-from keras_nanochat.run_store.run_files import read_saved_settings
+from keras_nanochat.run_store import fingerprint, layout, model_loading, storage
+from keras_nanochat.run_store.directory import RunDirectory, open_run
 from keras_nanochat.utils.integers import round_up
 from keras_nanochat.utils.logging import logger
 
@@ -64,33 +61,29 @@ def sft(
     print(summary["val_bpb"])
     ```
     """
-    start_time = time.perf_counter()
+    start_time = time.monotonic()
     sources = {"data": data} | {name: flags.pop(name, None) for name in ("val_data", "task_data")}
     flags |= {name: get_source_name(x) for name, x in sources.items() if x is not None}
     model_name = model_loading.get_model_name(model)
     settings = SFTSettings(model=model_name, out=Path(out).expanduser(), **flags)
-    with set_up_run(settings):
+    with open_run(settings, out, start_time) as run:
         lm = model_loading.load_for_training(model, settings.model_step)
-        saved_settings = read_saved_settings(settings)
         length = settings.max_seq_len or model_loading.get_sequence_length(lm)
-        loader = SFTDataLoader(lm.tokenizer, settings, length, saved_settings.get("data"))
+        loader = SFTDataLoader(lm.tokenizer, settings, length, run.read_splits())
         sft_data = loader.load_data(**sources)
         dataset = _build_dataset(lm, sft_data.training, length, settings)
         steps = settings.compute_total_steps(dataset.steps_per_epoch)
-        identity = model_loading.identify_model(lm, saved_settings) | {"data": dataset.fingerprint}
-        splits = sft_data.splits
-        legacy_fingerprinter = functools.partial(loader.compute_legacy_fingerprint, splits)
-        with RunDirectory(settings, identity, splits, legacy_fingerprinter) as run:
-            with model_loading.track_training(lm, identity):
-                if not run.is_finished:
-                    _run_sft(lm, dataset, sft_data, steps, settings, run)
-                elif lm is model:
-                    model_loading.load_final_weights(lm, run.directory / "model")
-            summary = run.build_summary(start_time, **dataset.counts)
+        inputs = fingerprint.build_model_fingerprint(lm, run.saved) | {"data": dataset.fingerprint}
+        run.claim_run(settings, inputs)
+        if not run.is_finished:
+            _run_sft(lm, dataset, sft_data, steps, settings, run)
+        elif lm is model:
+            model_loading.load_final_weights(lm, run.directory / layout.MODEL_DIRECTORY)
+        summary = run.build_summary(**dataset.counts)
     if unreached_count := dataset.count_unreached_tokens(summary["step"]):
         summary["tokens_not_reached"] = unreached_count
     summary["validation_conversations"] = len(sft_data.validation)
-    return summary | loader.skipped.build_summary(splits)
+    return summary | loader.skipped.build_summary(sft_data.splits)
 
 
 def _build_dataset(
@@ -133,10 +126,11 @@ def _restore_optimizer(lm: NanochatCausalLM, settings: SFTSettings) -> str | Non
         return "because LoRA adapters are new weights"
     if not (checkpoint := model_loading.find_model_checkpoint(settings.model)):
         return "because the model is not a run directory that holds its last checkpoint"
-    if read_marker(checkpoint)["settings"]["trainable weights"] != len(lm.trainable_weights):
-        return "because that run trained other weights"
     lm.optimizer.build(lm.trainable_variables)
+    if not storage.has_optimizer_state(checkpoint, lm):
+        return "because that run had another optimizer, parameter groups or trainable weights"
     storage.restore_variables(checkpoint, lm, name_prefix="optimizer.")
+    lm.optimizer.learning_rate = 1.0  # That run's multiplier was restored too.
     logger.info(f"The optimizer starts from its state in {checkpoint}.")
     return None
 
@@ -157,7 +151,7 @@ def _run_sft(
 
     callbacks, is_mixture = [], settings.data is None
     if (chatcore_interval := settings.chatcore_every or (CHATCORE_EVERY if is_mixture else -1)) > 0:
-        generative_tasks = ("gsm8k", *["humaneval"] * settings.allow_code_execution)
+        generative_tasks = ["gsm8k", "humaneval"] if settings.allow_code_execution else ["gsm8k"]
         limits = dict.fromkeys(CHOICE_TASKS, settings.chatcore_max_cat)
         limits |= dict.fromkeys(generative_tasks, settings.chatcore_max_sample)
         tasks = ChatTasks(limits, sft_data.task_directory, settings.allow_code_execution)
@@ -172,13 +166,14 @@ def _run_sft(
         step_indices = range(validation.steps_per_epoch)
         batches = [pad_batch(validation.get_batch(index), size) for index in step_indices]
         evaluator = evaluation.make_validation_evaluator(lm, batches)
-        initial = None if run.is_resuming else "val_bpb"
+        initial = None if run.saved else "val_bpb"
         callbacks.append(EvaluationCallback(evaluator, settings.eval_every, steps, initial))
-    if not run.is_resuming and (reason := _restore_optimizer(lm, settings)):
+    if not run.saved and (reason := _restore_optimizer(lm, settings)):
         logger.info(f"The optimizer starts from zero state, {reason}.")
     trained_count = dataset.counts["conversations"] - dataset.counts["conversations_left_out"]
     logger.info(f"Fine-tuning on {trained_count:,} conversations for {steps:,} steps.")
-    run.train_model(lm, dataset, steps, callbacks)
+    metadata = {"validation data": validation and validation.fingerprint}
+    run.train_model(lm, dataset, steps, callbacks, sft_data.splits, metadata)
 
 
 def _build_validation_dataset(

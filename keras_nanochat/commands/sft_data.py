@@ -1,7 +1,7 @@
 """Loads the training and validation conversations of `sft`."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -10,7 +10,6 @@ from keras_nanochat.data.conversations import conversation_files, dataset
 from keras_nanochat.data.conversations.encoder import TokenizedRecord
 from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
 from keras_nanochat.data.conversations.skipped_records import SkippedRecords
-from keras_nanochat.data.discovery.legacy_splits import select_legacy_conversation_files
 from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
 from keras_nanochat.data.discovery.splits import DataSplits, select_holdout_indices
 from keras_nanochat.data.readers.records import LocatedRecord
@@ -36,7 +35,7 @@ class SFTDataLoader:
     """Reads and tokenizes a run's conversations, and counts the records that it skips.
 
     Args:
-        saved_fingerprint: That of the training data of the run that is resumed, if any.
+        stored_splits: The `splits.json` of the run that is resumed, if any.
     """
 
     def __init__(
@@ -44,10 +43,10 @@ class SFTDataLoader:
         tokenizer: NanochatTokenizer,
         settings: SFTSettings,
         sequence_length: int,
-        saved_fingerprint: str | None = None,
+        stored_splits: Mapping | None = None,
     ) -> None:
         self.tokenizer, self.settings, self.sequence_length = tokenizer, settings, sequence_length
-        self.saved_fingerprint = saved_fingerprint
+        self.stored_splits = stored_splits
         self.skipped = SkippedRecords(settings.skip_invalid)
 
     def load_data(
@@ -94,19 +93,12 @@ class SFTDataLoader:
     def _tokenize_records(self, records: Iterable[LocatedRecord], length: int | None) -> Records:
         return dataset.tokenize_conversations(records, self.tokenizer, length, self.skipped)
 
-    def _compute_fingerprint(self, records: Records) -> str:
-        segments, counts = dataset.truncate_records(records, self.sequence_length + 1)
-        return dataset.compute_segments_fingerprint(segments, counts)
-
     def _apply_holdout(self, data: SFTData, has_validation: bool) -> SFTData:
         """Holds out conversations if validation needs them, or if the resumed run did."""
         training, holdout = self._split_records(data.training)
         is_held_out = self.settings.eval_every > 0 and not has_validation
-        other_records = data.training if is_held_out else training
-        saved = self.saved_fingerprint
-        if holdout and saved and self._compute_fingerprint(other_records) == saved:
-            logger.info("The run keeps the training conversations that it started with.")
-            is_held_out = not is_held_out
+        if self.stored_splits:
+            is_held_out = bool(self.stored_splits["holdout"])
         if not (is_held_out and holdout):
             return data
         description = f"{len(holdout):,} of {len(data.training):,} conversations"
@@ -153,18 +145,3 @@ class SFTDataLoader:
         test_records = enumerate_conversations(problem["messages"] for problem in test_problems)
         validation = self._tokenize_records(test_records, None)
         return SFTData(training, validation, DataSplits(root, train_files, test_files, test_files))
-
-    def compute_legacy_fingerprint(self, splits: DataSplits) -> str:
-        """Returns the fingerprint of the files that release 0.2.0 would have trained on."""
-        if splits.root is None or self.settings.data is None:
-            return ""
-        files = conversation_files.find_conversation_files(splits.root).files
-        training_files = select_legacy_conversation_files(splits.root, files)
-        if training_files == list(splits.train):
-            return ""  # The split is the same.
-        located_records = conversation_files.read_conversations(training_files)
-        records = self._tokenize_records(located_records, None)
-        has_validation = training_files != files or self.settings.val_data is not None
-        if self.settings.eval_every > 0 and not has_validation:
-            records = self._split_records(records)[0]
-        return self._compute_fingerprint(records)

@@ -1,6 +1,5 @@
 """Training a tokenizer on a corpus."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +9,10 @@ from typing import Any
 from keras_nanochat.config.commands.data import TokenizerSettings
 from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
-from keras_nanochat.data.discovery.splits import SPLITS_FILE
 from keras_nanochat.data.packing import group_chunks, tokenize_chunks
 from keras_nanochat.data.readers.chunks import CorpusChunk
-from keras_nanochat.run_store import mirror
-from keras_nanochat.run_store.run_files import reject_existing_entries
+from keras_nanochat.run_store.layout import SPLITS_FILE
+from keras_nanochat.run_store.mirror import Location, open_location
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
@@ -65,16 +63,12 @@ def train_tokenizer(data: DataSource, out: str | os.PathLike, **flags: Any) -> d
     ```
     """
     settings = TokenizerSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
-    with contextlib.ExitStack() as stack:
-        if url := mirror.get_remote_url(settings.out):
-            stack.enter_context(mirror.open_mirror(url, []))
-        return _train_and_save(data, mirror.get_local_path(settings.out), settings)
+    with open_location(out) as location:
+        return _train_and_save(data, location, settings)
 
 
-def _train_and_save(
-    data: DataSource, directory: Path, settings: TokenizerSettings
-) -> dict[str, Any]:
-    reject_existing_entries(directory, ["tokenizer.json", "config.json", SPLITS_FILE])
+def _train_and_save(data: DataSource, out: Location, settings: TokenizerSettings) -> dict[str, Any]:
+    out.reject_existing_entries(["tokenizer.json", "config.json", SPLITS_FILE])
     splits = find_corpus_splits(data, settings.text_column)
     logger.info(splits.format_summary())
     chunks = load_split(splits, "train")
@@ -84,15 +78,15 @@ def _train_and_save(
     start_time = time.perf_counter()
     tokenizer = train_on_corpus(chunks, settings)
     seconds = time.perf_counter() - start_time
-    tokenizer.save_to_preset(str(directory))
-    splits.save_json(directory)
-    mirror.upload_directory(directory)
+    tokenizer.save_to_preset(str(out.path))
+    splits.save_json(out.path)
+    out.upload_changes()
     documents = tokenize_chunks(validation_chunks, tokenizer)
     token_bytes = tokenizer.get_token_byte_counts()
     byte_count = sum(int(token_bytes[ids].sum()) for ids in documents)
     token_count = sum(len(ids) - 1 for ids in documents)
     return {
-        "tokenizer": mirror.format_path(directory),
+        "tokenizer": str(out),
         "vocab_size": tokenizer.vocabulary_size(),
         "validation_bytes_per_token": round(byte_count / token_count, 3),
         **counts,

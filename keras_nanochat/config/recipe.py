@@ -42,8 +42,9 @@ def get_named_defaults(recipe: str, depth: int) -> dict[str, Any]:
     return dict(SMALL_FAST_RECIPE if depth < REFERENCE_DEPTH else LARGE_FAST_RECIPE)
 
 
-class _Default(float):
-    """A default that a named recipe may replace, unlike an equal value that the user passed."""
+def _default_to(value: float) -> Any:
+    """Returns a field that defaults to the named recipe's value, or else to `value`."""
+    return dataclasses.field(default=None, metadata={"default": value})
 
 
 def check_batch_divisibility(total_batch_size: int, length: int) -> None:
@@ -148,32 +149,32 @@ class Recipe:
     recipe: RecipeName = "upstream"
     num_iterations: int = -1
     target_flops: float = -1.0
-    target_param_data_ratio: float = _Default(12.0)
+    target_param_data_ratio: float = _default_to(12.0)
     total_batch_size: int = -1
-    embedding_lr: float = _Default(0.3)
-    unembedding_lr: float = _Default(0.008)
-    matrix_lr: float = _Default(0.02)
-    scalar_lr: float = _Default(0.5)
-    weight_decay: float = _Default(0.28)
+    embedding_lr: float = _default_to(0.3)
+    unembedding_lr: float = _default_to(0.008)
+    matrix_lr: float = _default_to(0.02)
+    scalar_lr: float = _default_to(0.5)
+    weight_decay: float = _default_to(0.28)
     warmup_steps: int = 40
-    warmdown_ratio: float = _Default(0.65)
-    final_lr_frac: float = _Default(0.05)
+    warmdown_ratio: float = _default_to(0.65)
+    final_lr_frac: float = _default_to(0.05)
     aspect_ratio: int = 64
-    batch_scale: float = _Default(1.0)
-    small_batch_exponent: float = _Default(0.5)
-    embedding_batch_exponent: float = _Default(0.5)
-    lookahead: float = _Default(0.0)
-    warmdown_power: float = _Default(1.0)
-    adamw_warmdown_scale: float = _Default(1.0)
-    head_beta_2: float = _Default(0.96)
+    batch_scale: float = _default_to(1.0)
+    small_batch_exponent: float = _default_to(0.5)
+    embedding_batch_exponent: float = _default_to(0.5)
+    lookahead: float = _default_to(0.0)
+    warmdown_power: float = _default_to(1.0)
+    adamw_warmdown_scale: float = _default_to(1.0)
+    head_beta_2: float = _default_to(0.96)
     scale_smear_lr: bool = True
 
     def __post_init__(self) -> None:
-        defaults = get_named_defaults(self.recipe, getattr(self, "depth", None) or 1)
+        defaults = get_named_defaults(self.recipe, depth=1)  # `from_name` takes another depth.
+        for field in dataclasses.fields(Recipe):
+            if field.metadata and getattr(self, field.name) is None:
+                vars(self)[field.name] = defaults.get(field.name, field.metadata["default"])
         names = [field.name for field in dataclasses.fields(Recipe) if field.type in (int, float)]
-        for name in names:
-            if isinstance(value := getattr(self, name), _Default):
-                vars(self)[name] = float(defaults.get(name, value))
         optional = ("num_iterations", "target_flops", "target_param_data_ratio", "total_batch_size")
         for name in names:
             value = getattr(self, name)

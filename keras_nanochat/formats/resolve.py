@@ -22,7 +22,7 @@ from keras_nanochat.formats.keras_preset import BUILT_IN_PRESETS, SavedPreset, U
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.formats.transformers_checkpoint import TransformersCheckpoint
 from keras_nanochat.formats.upstream import UpstreamCheckpoint
-from keras_nanochat.run_store import mirror
+from keras_nanochat.run_store import layout, mirror
 from keras_nanochat.utils.downloads import retry_download
 from keras_nanochat.utils.logging import logger
 
@@ -62,7 +62,7 @@ def _locate_preset(name: str) -> tuple[Path, FetchFile]:
     if "://" in name:
         raise ValueError(f"{name} has an unknown scheme. Use hf://, kaggle://, gs:// or a path.")
     path = Path(name).expanduser()
-    has_model = _find_config_directory(path) or run_checkpoint.is_run_directory(path)
+    has_model = _find_config_directory(path) or layout.is_run_directory(path)
     if name in BUILT_IN_PRESETS and has_model:
         raise ValueError(f"{name!r} is both a built-in preset and a directory. Pass './{name}'.")
     return path, Path
@@ -99,7 +99,9 @@ def _download_from_hub(handle: str, parts: list[str]) -> tuple[Path, FetchFile]:
 
 
 def _find_config_directory(path: Path) -> Path | None:
-    return next((p for p in (path, path / "model") if (p / "config.json").is_file()), None)
+    return next(
+        (p for p in (path, path / layout.MODEL_DIRECTORY) if (p / "config.json").is_file()), None
+    )
 
 
 def _find_tokenizer_reader(path: Path) -> Callable[[], keras_preset.StoredTokenizer] | None:

@@ -41,7 +41,7 @@ class RunCheckpoint:
         """Returns this checkpoint, and raises `ValueError` if `step` asks for another."""
         if step not in (None, self.step):
             raise ValueError(
-                f"{step=} is not in {self.directory.parent}, which keeps only the latest "
+                f"{step=} is not in {self.directory.parent}, which loads only the latest "
                 f"checkpoint, of step {self.step}. Leave step unset."
             )
         return self
@@ -113,29 +113,23 @@ class RunCheckpoint:
         return value.astype("float32", copy=False)
 
 
-def is_run_directory(directory: Path) -> bool:
-    """Returns whether a training command or `speedrun` has started a run in `directory`."""
-    has_run_files = all((directory / name).exists() for name in ("checkpoints", "settings.json"))
-    return has_run_files or (directory / layout.SPEEDRUN_FILE).is_file()
-
-
 def find_run_model(directory: Path) -> Path | RunCheckpoint | None:
     """Returns the preset or else the latest checkpoint of a run's or a speedrun's last stage.
 
     `directory` may also be a directory of checkpoints, or one checkpoint.
     """
-    if (directory / "model" / "config.json").is_file():
-        return directory / "model"
+    if (directory / layout.MODEL_DIRECTORY / "config.json").is_file():
+        return directory / layout.MODEL_DIRECTORY
     is_checkpoint = directory.match(layout.STEP_DIRECTORY_PATTERN)
     if is_checkpoint and (directory / layout.MARKER_FILE).is_file():
         return RunCheckpoint(directory)
-    directories = [directory / "checkpoints", directory, *_find_scratch_directories(directory)]
-    if checkpoint := layout.find_latest_checkpoint(directories):
+    directories = [directory / layout.CHECKPOINTS_DIRECTORY, directory]
+    if checkpoint := layout.find_latest_checkpoint(directories + _list_own_scratch(directory)):
         return RunCheckpoint(checkpoint)
     is_speedrun = (directory / layout.SPEEDRUN_FILE).is_file()
     if is_speedrun and (model := find_run_model(directory / layout.SPEEDRUN_BASE_DIRECTORY)):
         return model
-    if is_run_directory(directory):
+    if layout.is_run_directory(directory):
         raise ValueError(
             f"The run in {directory} has not saved a checkpoint yet, so it contains no model. "
             "Wait for its first save, or repeat its command if it was stopped."
@@ -143,10 +137,10 @@ def find_run_model(directory: Path) -> Path | RunCheckpoint | None:
     return None
 
 
-def _find_scratch_directories(directory: Path) -> list[Path]:
+def _list_own_scratch(directory: Path) -> list[Path]:
     """Returns the run's `scratch` directory, unless another run has used it since."""
     try:
-        settings = json.loads((directory / "settings.json").read_bytes())["settings"]
+        settings = json.loads((directory / layout.SETTINGS_FILE).read_bytes())["settings"]
         scratch = Path(settings["scratch"]).expanduser()
         checkpoint = layout.find_latest_checkpoint([scratch])
         # The first record has a measured speed, which no two runs share.
@@ -158,5 +152,5 @@ def _find_scratch_directories(directory: Path) -> list[Path]:
 
 
 def _read_first_record(directory: Path) -> bytes:
-    with (directory / "metrics.jsonl").open("rb") as file:
+    with (directory / layout.METRICS_FILE).open("rb") as file:
         return file.readline()

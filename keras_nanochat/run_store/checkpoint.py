@@ -6,8 +6,9 @@ import math
 import os
 import shutil
 import signal
+import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,11 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
+from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.fields import parse_duration
 from keras_nanochat.data.dataset import BatchDataset, DatasetState
-from keras_nanochat.run_store import fingerprint, storage
-from keras_nanochat.run_store.layout import read_marker, wrap_checkpoint_errors
+from keras_nanochat.run_store import fingerprint, layout, storage
 from keras_nanochat.run_store.mirror import get_remote_url
-from keras_nanochat.run_store.save_check import check_distributed_save, check_shared_directory
 from keras_nanochat.trainer.dispatcher import StopFit, UpdateCallback, defer_signal
 from keras_nanochat.trainer.state import LossScaler, get_active_loss_scaler
 from keras_nanochat.utils.files import check_disk_space
@@ -34,17 +34,18 @@ class Checkpoint(UpdateCallback):
     """Saves checkpoints during `fit`, and resumes exactly when the same `fit` is called again.
 
     A checkpoint holds the weights, the optimizer state, the step and the dataset position. Resuming
-    raises `ValueError` if the initial model, the data or a setting that affects the result has
-    changed. Saves are asynchronous. SIGTERM and Ctrl-C take effect after a save. Put this callback
-    last. `from_preset(folder)` loads the latest checkpoint's model.
+    raises `ValueError` if the initial model, the data, the code or a setting that affects the
+    result has changed. Saves are asynchronous. SIGTERM and Ctrl-C take effect after a save. Put
+    this callback last. `from_preset(folder)` loads the latest checkpoint's model.
 
     Args:
-        folder: The checkpoint directory. Only the latest checkpoint is kept.
+        folder: The checkpoint directory. It keeps the latest checkpoint and the previous one.
         save_interval: Time between saves, in seconds or as a string such as "15m".
         save_every: Also save at each multiple of this many steps.
         time_limit: Save and end `fit` this long after the callback was created, such as "8h30m".
         resume_from: Another checkpoint directory to resume from. It is not modified.
         scratch: A directory with more disk space, for all saves except that of an early stop.
+            After an error, the latest checkpoint is copied to `folder`.
         files: Log files that are saved with each checkpoint and restored on resume.
         settings: Additional values that must not change on resume.
 
@@ -78,21 +79,12 @@ class Checkpoint(UpdateCallback):
             )
         self.directory = Path(folder).expanduser()
         self.scratch = self.directory if scratch is None else Path(scratch).expanduser()
-        self.sources = [self.directory, self.scratch]
-        if resume_from is not None:
-            self.sources.append(Path(resume_from).expanduser())
-            if not storage.find_latest_checkpoint(self.sources):
-                raise FileNotFoundError(
-                    f"There is no checkpoint in {resume_from}. Set resume_from to the directory "
-                    "of an earlier run, or omit it to start a new run."
-                )
+        self.sources = list_sources(self.directory, scratch, resume_from)
         self.save_interval, self.save_every = parse_duration(save_interval), save_every or 0
         self.time_limit = np.inf if time_limit is None else parse_duration(time_limit)
         self.start_time = time.monotonic()
         self.files, self.settings = [Path(file) for file in files], dict(settings or {})
         self.stopped = False
-        self.marker_fields: dict[str, object] = {}  # stored with each checkpoint, and not compared
-        self.after_save: Callable[[], None] = lambda: None  # runs in the writer's thread
         self._exit_stack = contextlib.ExitStack()
         self._pending_save: Future | None = None
 
@@ -104,42 +96,36 @@ class Checkpoint(UpdateCallback):
 
     def find_latest_checkpoint(self) -> Path | None:
         """Returns the checkpoint that `fit` would resume from, if any."""
-        return storage.find_latest_checkpoint(self.sources)
+        return layout.find_latest_checkpoint(self.sources)
 
-    def check_stored_runs(self, resume_config: Mapping[str, object]) -> None:
-        """Raises `ValueError` if a save would delete the checkpoint of a run with another config.
-
-        Such a checkpoint need not be the latest, if `scratch` or `resume_from` is set.
-        """
-        for directory in dict.fromkeys([self.directory, self.scratch]):
-            if checkpoint := storage.find_latest_checkpoint([directory]):
-                saved_settings = read_marker(checkpoint)["settings"]
-                fingerprint.check_resume_config(saved_settings, resume_config, directory)
-
-    def on_fit_begin(self, lm: keras.Model, feed: BatchDataset, steps: int) -> int:
+    def on_fit_begin(self, lm: NanochatCausalLM, feed: BatchDataset, steps: int) -> int:
         self._lm, self._dataset, self._steps = lm, feed, steps
         self._fit_steps, self._restored_seconds = steps, 0.0
         self._position: tuple[int, DatasetState] | None = None
         self._signal, self.stopped = 0, False
-        if latest_checkpoint := self.find_latest_checkpoint():
-            lm.planner.resume_dtype(read_marker(latest_checkpoint)["settings"]["precision"])
-        self.resume_config = fingerprint.build_resume_config(lm, feed, steps) | self.settings
         directories = list(dict.fromkeys([self.directory.resolve(), self.scratch.resolve()]))
         for directory in directories:
             self._exit_stack.enter_context(storage.lock_directory(directory))
-            check_shared_directory(directory)
-        completed_steps = self._restore_checkpoint()
-        if completed_steps < steps:
+            storage.check_shared_directory(directory)
+        checkpoint = self.find_latest_checkpoint()
+        step = layout.read_marker(checkpoint)["step"] if checkpoint else 0
+        if backends.distributed.all_reduce_max([step, -step]) != [step, -step]:
+            raise OSError(f"Processes see different checkpoints. All must share {self.directory}.")
+        self.fingerprint = self._build_fingerprint(checkpoint)
+        lm.initial_model_hash = self.fingerprint[fingerprint.INITIAL_MODEL_KEY]
+        self._saved_step = self._restore_checkpoint(checkpoint) if checkpoint else 0
+        if self._saved_step < steps:
             for directory in directories:
-                storage.check_step_directories(directory, range(completed_steps + 1, steps + 1))
+                storage.check_step_directories(directory, range(self._saved_step + 1, steps + 1))
             self._check_disk_space()
-            check_distributed_save(self.scratch, lm)
+            storage.check_distributed_save(self.scratch, lm)
         for signal_number in (signal.SIGINT, signal.SIGTERM):
             self._exit_stack.enter_context(defer_signal(signal_number, self._record_signal))
+        self._exit_stack.callback(self.copy_after_error)
         self._writer = self._exit_stack.enter_context(ThreadPoolExecutor(1))
         self._exit_stack.callback(self.wait)
         self._next_save_time = time.monotonic() + self.save_interval
-        return completed_steps
+        return self._saved_step
 
     def set_total_steps(self, total_steps: int) -> None:
         """Ends `fit` after `total_steps`, which may be fewer than it was started with."""
@@ -154,47 +140,63 @@ class Checkpoint(UpdateCallback):
     def on_fit_end(self) -> None:
         self._exit_stack.close()
 
-    def _restore_checkpoint(self) -> int:
+    def copy_after_error(self) -> None:
+        """Copies the latest checkpoint to `folder` if an exception is being handled.
+
+        `scratch` and `resume_from` may not outlive the process, as on Kaggle.
+        """
+        if not (sys.exception() and backends.distributed.is_primary_process()):
+            return
+        latest = self.find_latest_checkpoint()
+        if latest is None or latest.parent == self.directory:
+            return
+        try:
+            storage.prune_checkpoints(self.directory, keep=None)  # It has room for only one.
+            layout.copy_entries(latest.parent, self.directory, [latest.name])
+            self.on_save_end()
+            logger.info(f"Copied {latest} to {self.directory}. Repeat the call to resume.")
+        except OSError as error:  # The exception that is being handled matters more.
+            logger.warning(f"Could not copy {latest} to {self.directory}: {error}")
+
+    def _build_fingerprint(self, checkpoint: Path | None) -> dict[str, Any]:
+        """Raises `ValueError` if `fit` would restore or delete another run's checkpoint."""
+        lm, saved = self._lm, fingerprint.read_checkpoint_fingerprint(checkpoint)
+        if saved:
+            lm.planner.resume_dtype(saved["precision"])
+        if saved and saved[fingerprint.VERSION_KEY] < fingerprint.VERSION:
+            old_values = {name: saved[name] for name in fingerprint.OLD_FIELD_VALUES}
+            lm.recipe = dataclasses.replace(lm.recipe, **old_values)
+        current = fingerprint.build_fit_fingerprint(lm, self._dataset, self._steps, saved)
+        current |= self.settings
+        check_stored_runs(checkpoint, [self.directory, self.scratch], current)
+        fingerprint.log_unverified_code(saved, current)
+        return current
+
+    def _restore_checkpoint(self, checkpoint: Path) -> int:
         """Returns the number of steps that `fit` must skip."""
-        checkpoint = self.find_latest_checkpoint()
-        marker: dict[str, Any] = {"step": 0, "settings": {}}
-        if checkpoint:
-            marker = read_marker(checkpoint)
-        step, key = marker["step"], fingerprint.INITIAL_MODEL_KEY
-        if backends.distributed.all_reduce_max([step, -step]) != [step, -step]:
-            raise OSError(f"Processes see different checkpoints. All must share {self.directory}.")
-        if checkpoint is None or key in marker["settings"]:  # A run of 0.2.0 did not record it.
-            saved_identity = marker["settings"].get(key)
-            self.resume_config[key] = fingerprint.resolve_initial_identity(self._lm, saved_identity)
-        if checkpoint is None:
-            return 0
-        fingerprint.check_resume_config(marker["settings"], self.resume_config, checkpoint.parent)
-        self.check_stored_runs(self.resume_config)
+        layout.check_file_sizes(checkpoint)
+        marker = layout.read_marker(checkpoint)
+        if (newest := layout.list_checkpoints(self.sources)[0]).name != checkpoint.name:
+            logger.warning(f"{newest} has missing or truncated files, so an earlier one is used.")
+        step = marker["step"]
         self._position = step, storage.read_dataset_state(checkpoint, self._dataset.local_streams)
-        for file in self.files:
-            with wrap_checkpoint_errors(checkpoint, f"files/{file.name}"):
-                size = (checkpoint / "files" / file.name).stat().st_size
-                if size != (expected_size := marker.get("file_sizes", {}).get(file.name, size)):
-                    raise ValueError(f"it has {size} of {expected_size} bytes")
         storage.restore_variables(checkpoint, self._lm)
-        if backends.distributed.is_primary_process():
-            for file in self.files:
+        for file in self.files if backends.distributed.is_primary_process() else ():
+            with layout.wrap_checkpoint_errors(checkpoint, f"files/{file.name}"):
                 shutil.copyfile(checkpoint / "files" / file.name, file)
         if marker.get("loss_scaler") and get_active_loss_scaler(self._lm):
             self._lm.trainer_state.loss_scaler = LossScaler(**marker["loss_scaler"])
         self._restored_seconds = marker["seconds"]
-        if storage.is_final_checkpoint(marker):
+        if step == (total_steps := marker["total_steps"]):
             logger.info(f"Restored {checkpoint}, the last step of this run. No step remains.")
             return self._fit_steps
-        logger.info(
-            f"Resuming after step {step:,} of {marker['total_steps']:,}, from {checkpoint}."
-        )
+        logger.info(f"Resuming after step {step:,} of {total_steps:,}, from {checkpoint}.")
         return step
 
     def _check_disk_space(self) -> None:
         variables = storage.get_checkpoint_variables(self._lm).values()
         checkpoint_bytes = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
-        # Saves alternate in `scratch`, and an early stop replaces the checkpoint in `directory`.
+        # `scratch` holds two checkpoints, and an early stop replaces the one in `directory`.
         for directory, checkpoint_count in ((self.directory, 1), (self.scratch, 2)):
             stored_bytes = storage.get_checkpoint_bytes(directory)
             required_bytes = checkpoint_count * checkpoint_bytes - stored_bytes
@@ -220,33 +222,8 @@ class Checkpoint(UpdateCallback):
         if not paused:
             return
         step = record["step"]
-        marker = self.marker_fields | {
-            "step": step,
-            "total_steps": self._steps,
-            "seconds": round(self._restored_seconds + time.monotonic() - self.start_time, 1),
-            "settings": self.resume_config,
-            "model": _describe_model(self._lm),
-        }
-        if loss_scaler := get_active_loss_scaler(self._lm):
-            marker["loss_scaler"] = dataclasses.asdict(loss_scaler)
-        dataset_state = self._dataset.get_state(step)
-        directory = self.directory if self.stopped else self.scratch
-        is_final_save = self.stopped or step == self._steps
-        if self.stopped:  # Frees disk space if `scratch` has a later checkpoint.
-            storage.prune_checkpoints(directory, keep=self.find_latest_checkpoint())
-        finish_save = storage.start_async_save(
-            directory, self._lm, marker, dataset_state, self.files, not is_final_save
-        )
-
-        def finish_and_prune() -> None:
-            saved_path = finish_save()
-            for older_directory in (self.scratch, directory):
-                storage.prune_checkpoints(older_directory.resolve(), keep=saved_path)
-            self.after_save()
-
-        self._pending_save = self._writer.submit(finish_and_prune)
-        self._next_save_time = time.monotonic() + self.save_interval
-        if is_final_save:
+        self._start_save(step)
+        if self.stopped or step == self._steps:
             self.wait()
             storage.synchronize_processes()
         if step == self._steps < self._fit_steps:
@@ -258,15 +235,80 @@ class Checkpoint(UpdateCallback):
             raise KeyboardInterrupt
         raise SystemExit(128 + self._stop_signal) if self._stop_signal else StopFit
 
+    def on_data_error(self, step: int) -> None:
+        # Other processes may have had no error, and then would not join the save.
+        if step > self._saved_step and backends.distributed.get_process_count() == 1:
+            self.wait()
+            self.stopped = True
+            self._start_save(step)
+            self.wait()
+            logger.info(f"Saved step {step:,} of {self._steps:,}. Repeat the call to resume.")
 
-def _describe_model(lm: keras.Model) -> dict[str, Any]:
+    def build_marker(self, step: int) -> dict[str, Any]:
+        """Returns what a checkpoint stores besides the variables and the dataset position."""
+        marker = {
+            "step": step,
+            "total_steps": self._steps,
+            "seconds": round(self._restored_seconds + time.monotonic() - self.start_time, 1),
+            "settings": self.fingerprint | {"total steps": self._steps},
+            "model": _describe_model(self._lm),
+        }
+        if loss_scaler := get_active_loss_scaler(self._lm):
+            marker["loss_scaler"] = dataclasses.asdict(loss_scaler)
+        return marker
+
+    def on_save_end(self) -> None:
+        """Runs once a checkpoint is complete, possibly in the writer's thread."""
+
+    def _start_save(self, step: int) -> None:
+        directory = self.directory if self.stopped else self.scratch
+        if self.stopped:  # Frees disk space if `scratch` has a later checkpoint.
+            storage.prune_checkpoints(directory, keep=self.find_latest_checkpoint())
+        is_training = not self.stopped and step < self._steps
+        marker, dataset_state = self.build_marker(step), self._dataset.get_state(step)
+        finish_save = storage.start_async_save(
+            directory, self._lm, marker, dataset_state, self.files, is_training
+        )
+
+        def complete_save() -> None:
+            finish_save()
+            self.on_save_end()
+
+        self._pending_save = self._writer.submit(complete_save)
+        self._saved_step, self._next_save_time = step, time.monotonic() + self.save_interval
+
+
+def list_sources(
+    directory: Path, scratch: str | os.PathLike | None, resume_from: str | os.PathLike | None
+) -> list[Path]:
+    """Returns the directories that may hold the checkpoint from which a run resumes."""
+    sources = [directory, *(Path(path).expanduser() for path in (scratch, resume_from) if path)]
+    if resume_from and not layout.list_checkpoints(sources):
+        raise FileNotFoundError(
+            f"There is no checkpoint in {resume_from}. Set resume_from to the directory of an "
+            "earlier run, or omit it to start a new run."
+        )
+    return sources
+
+
+def check_stored_runs(
+    latest: Path | None, directories: Sequence[Path], current: fingerprint.Fingerprint
+) -> None:
+    """Compares `current` with `latest`, and with what a save in `directories` would delete."""
+    replaced = (layout.find_latest_checkpoint([directory]) for directory in directories)
+    for checkpoint in dict.fromkeys(filter(None, (latest, *replaced))):
+        saved = fingerprint.read_checkpoint_fingerprint(checkpoint)
+        fingerprint.check_fingerprint(saved, current, checkpoint.parent)
+
+
+def _describe_model(lm: NanochatCausalLM) -> dict[str, Any]:
     """Returns what `from_preset` needs besides the architecture, the weights and the vocabulary."""
     description = {
         "backbone": keras.saving.get_registered_name(type(lm.backbone)),
         "recipe": dataclasses.asdict(lm.recipe),
         "is_chat_model": lm.is_chat_model,
     }
-    if tokenizer := fingerprint.get_tokenizer(lm):
-        config = tokenizer.get_config()
+    if lm.preprocessor is not None:
+        config = lm.tokenizer.get_config()
         description["tokenizer"] = {k: config[k] for k in ("split_pattern", "special_token_names")}
     return description

@@ -1,8 +1,11 @@
-"""The values that identify a run, and the check that a stored run is the same one."""
+"""A run's fingerprint: the values that determine its result, by name.
+
+Checkpoints and the finished model store it. Resuming, `sweep` and `compare` decide by it whether
+two runs are the same. Stored runs depend on the keys, and on the inputs of each hash.
+"""
 
 import dataclasses
 import json
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,41 +13,152 @@ from typing import Any
 import keras
 from keras import ops
 
+from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
-from keras_nanochat.config.recipe import Recipe
+from keras_nanochat.config.recipe import Recipe, UpdateOptions, get_named_defaults
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.model.extensions import serialization
-from keras_nanochat.run_store.layout import SUBCLASS_ARGUMENTS_KEY
+from keras_nanochat.run_store import layout
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
+from keras_nanochat.utils.code_hash import PYTHON_TAG, UNIDENTIFIED, compute_code_hash
 from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.logging import logger
 
-# Release 0.2.0 stored no key with this suffix, so such a key is compared only if it was stored.
-IDENTITY_SUFFIX = " identity"
-INITIAL_MODEL_KEY = "initial model" + IDENTITY_SUFFIX
-# A run that was stored before a field existed had the field's default.
-FIELD_DEFAULTS = {
-    field.name: field.default
-    for field in (*dataclasses.fields(Architecture), *dataclasses.fields(Recipe))
-    if field.default is not dataclasses.MISSING
+type Fingerprint = Mapping[str, Any]
+# A run keeps the version that it started with: 1 for release 0.2.0, and 2 for 0.3.0.
+VERSION_KEY, VERSION = "fingerprint version", 3
+INITIAL_MODEL_KEY, FINAL_MODEL_KEY = "initial model identity", "final model"
+COUNTS_KEY = "input counts identity"
+METADATA_KEYS = {VERSION_KEY, FINAL_MODEL_KEY, COUNTS_KEY}  # stored, and never compared
+RESUMABLE_KEYS = {"validation data", "total steps"}  # These may change when a run resumes.
+UNRECORDED = "unrecorded"  # the hash of an argument that an older run had, and hashed only in part
+
+# A field that an older run lacks had its present default, unless this gives another value.
+OLD_FIELD_VALUES = {"scale_smear_lr": False}
+OLD_FAST_RECIPE = {
+    "small_batch_exponent": 0.25,
+    "batch_scale": 0.5,
+    "lookahead": 0.3,
+    "adamw_warmdown_scale": 0.5,
 }
 
-# Training changes a model's identity. These are the ones that it had at the start of its runs.
-_initial_identities: weakref.WeakKeyDictionary[keras.Model, set[str]] = weakref.WeakKeyDictionary()
+
+def migrate_fingerprint(stored: Fingerprint) -> dict[str, Any]:
+    """Returns a stored fingerprint with the values that its release implied and did not store."""
+    version = stored.get(VERSION_KEY) or (2 if INITIAL_MODEL_KEY in stored else 1)
+    implied: dict[str, Any] = {VERSION_KEY: version}
+    if "updates" in stored:  # An older finished run stored only its command's flags.
+        fields = dataclasses.fields(Architecture)
+        implied |= {f.name: f.default for f in fields if f.default is not dataclasses.MISSING}
+        implied |= dict.fromkeys(("optimizer update_options", "optimizer parameter_groups"))
+    if "stage" not in stored or "updates" in stored:
+        implied |= dataclasses.asdict(Recipe()) | OLD_FIELD_VALUES
+    if version < VERSION and "depth" in stored:  # a run of `pretrain`
+        implied |= dict.fromkeys(("model", "backbone", "init_lr_frac", "architecture flags"))
+        for name in ("loss", "optimizer", "parameter_groups"):
+            implied[f"{name} code"] = stored.get(f"{name} argument") and UNRECORDED
+    migrated = implied | dict(stored)
+    if options := stored.get("optimizer update_options"):
+        migrated["optimizer update_options"] = dataclasses.asdict(UpdateOptions(**options))
+    return migrated
 
 
-def compute_weights_fingerprint(weights: Iterable[keras.Variable]) -> str:
-    """Returns a short hash of the weights' maxima, which are the same on any backend and mesh."""
-    maxima = (ops.convert_to_numpy(ops.max(weight)) for weight in weights)
-    return compute_fingerprint(repr(float(maximum)).encode() for maximum in maxima)
+def get_flag_defaults(saved: Fingerprint, recipe: str, depth: int) -> dict[str, Any]:
+    """Returns `get_named_defaults` as it was in the release that started the run `saved`."""
+    if saved.get(VERSION_KEY, VERSION) == VERSION:
+        return get_named_defaults(recipe, depth)
+    return OLD_FIELD_VALUES | (OLD_FAST_RECIPE if recipe == "fast" else {})
 
 
-def compute_tokenizer_identity(tokenizer: NanochatTokenizer) -> str:
+def read_checkpoint_fingerprint(checkpoint: Path | None) -> dict[str, Any]:
+    """Returns the fingerprint in `checkpoint`, or {} if `checkpoint` is None."""
+    return migrate_fingerprint(layout.read_marker(checkpoint)["settings"]) if checkpoint else {}
+
+
+def read_fingerprint(directory: Path) -> dict[str, Any]:
+    """Returns the fingerprint of the run in `directory`, or {} if the run has saved nothing."""
+    if not layout.is_finished(directory):
+        checkpoint = layout.find_latest_checkpoint([directory / layout.CHECKPOINTS_DIRECTORY])
+        return read_checkpoint_fingerprint(checkpoint)
+    if not (path := directory / layout.MODEL_DIRECTORY / layout.TRAINING_FILE).exists():
+        raise FileExistsError(f"{path.parent} exists without {path.name}. Use another out.")
+    try:
+        return migrate_fingerprint(dict(json.loads(path.read_bytes())))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{path} is truncated or invalid ({error}), so the finished run cannot be compared "
+            "with this one. Copy it again, or use another out. The model still loads."
+        ) from error
+
+
+def _is_unidentified(name: str, value: object) -> bool:
+    return name.endswith(" code") and str(value).startswith(UNIDENTIFIED)
+
+
+def find_differences(first: Fingerprint, second: Fingerprint) -> list[str]:
+    """Returns the keys whose values differ. Code that could not be identified always differs.
+
+    A missing key counts as None, except in an older run, whose release did not record it.
+    """
+    differences = []
+    for key in {**first, **second}:
+        values = [json.loads(json.dumps(x.get(key))) for x in (first, second)]
+        is_unknown = any(key not in x and x.get(VERSION_KEY) != VERSION for x in (first, second))
+        if key in METADATA_KEYS or is_unknown or (UNRECORDED in values and None not in values):
+            continue
+        if values[0] != values[1] or _is_unidentified(key, values[0]):
+            differences.append(key)
+    return differences
+
+
+def check_fingerprint(saved: Fingerprint, current: Fingerprint, location: object) -> None:
+    """Raises `ValueError` that names each value of `current` that differs from `saved`."""
+    compared_keys = current.keys() - RESUMABLE_KEYS
+    changed = [key for key in find_differences(saved, current) if key in compared_keys]
+    if not changed:
+        return
+    changes = "; ".join(f"{key} was {saved.get(key)!r} and is {current[key]!r}" for key in changed)
+    message = (
+        f"The run in {location} has other settings: {changes}. Restore them to resume it, or use "
+        "another directory for a new run."
+    )
+    if any(key.endswith(" code") for key in changed):
+        message += " A code hash covers the Python version and every value that the code reads."
+    if "data" in changed and saved.get(VERSION_KEY) == 1:
+        message += (
+            " If the files are unchanged, release 0.2.0 read them into other splits or batches, so "
+            "the run cannot resume exactly, and may have trained on test data. Its weights still "
+            "load: pass its directory as MODEL to `pretrain --model`, `sft`, `rl` or `from_preset`."
+        )
+    raise ValueError(message)
+
+
+def log_unverified_code(saved: Fingerprint, current: Fingerprint) -> None:
+    """Warns of the user's code in `current` that cannot be compared, now or at a later resume."""
+    for key, value in current.items():
+        is_unrecorded = bool(saved) and saved.get(key, UNRECORDED) == UNRECORDED
+        if _is_unidentified(key, value):
+            logger.warning(
+                f"The {key} is {value}, so this run equals no other and cannot be resumed. Keep "
+                "that object in a class whose `__getstate__` omits it."
+            )
+        elif key.endswith(" code") and str(value).startswith(PYTHON_TAG) and is_unrecorded:
+            logger.warning(f"This older run has no hash of its {key}, which must be unchanged.")
+
+
+def compute_tokenizer_hash(tokenizer: NanochatTokenizer) -> str:
     """Returns a short hash of everything that determines the token ids of a text."""
     names = (tokenizer.split_pattern, *tokenizer.special_token_names)
     return compute_fingerprint([*tokenizer.get_ordinary_tokens(), *map(str.encode, names)])
 
 
-def compute_model_identity(lm: keras.Model) -> str:
+def compute_maxima_hash(weights: Iterable[keras.Variable]) -> str:
+    """Returns the hash of a model that release 0.2.0 stored, which covers each weight's maximum."""
+    maxima = (ops.convert_to_numpy(ops.max(weight)) for weight in weights)
+    return compute_fingerprint(repr(float(maximum)).encode() for maximum in maxima)
+
+
+def compute_model_hash(lm: NanochatCausalLM) -> str:
     """Returns the backbone's class and a hash of its weights, without random initial values."""
     name = type(lm.backbone).__name__
     if lm.backbone.is_untrained():
@@ -56,74 +170,54 @@ def compute_model_identity(lm: keras.Model) -> str:
     return f"{name}, {compute_fingerprint(b'%d' % checksum for checksum in checksums)}"
 
 
-def resolve_initial_identity(lm: keras.Model, saved_identity: str | None) -> str:
-    """Returns `saved_identity` if `lm` started a run with it, and otherwise its current identity.
-
-    In a notebook, an interrupted `fit` is repeated on the model that it has partly trained.
-    """
-    identities = _initial_identities.setdefault(lm, set())
-    identity = saved_identity if saved_identity in identities else compute_model_identity(lm)
-    identities.add(identity)
-    return identity
+def is_trained_by(lm: NanochatCausalLM, saved: Fingerprint) -> bool:
+    """Returns whether the run `saved` has changed `lm`, as when a notebook repeats its call."""
+    if FINAL_MODEL_KEY in saved:
+        return saved[FINAL_MODEL_KEY] == compute_model_hash(lm)
+    return INITIAL_MODEL_KEY in saved and saved[INITIAL_MODEL_KEY] == lm.initial_model_hash
 
 
-def get_tokenizer(lm: keras.Model) -> NanochatTokenizer | None:
-    """Returns the model's tokenizer, or None if it accepts only token ids."""
-    return None if lm.preprocessor is None else lm.preprocessor.tokenizer
+def build_model_fingerprint(lm: NanochatCausalLM, saved: Fingerprint) -> dict[str, Any]:
+    """Returns the values that identify the model from which `sft` or `rl` starts."""
+    if is_trained_by(lm, saved):
+        hashes = {key: saved.get(key) for key in ("model", "model identity")}
+    else:
+        maxima_hash = compute_maxima_hash(lm.backbone.weights)
+        hashes = {"model": maxima_hash, "model identity": compute_model_hash(lm)}
+    return hashes | {
+        "tokenizer identity": compute_tokenizer_hash(lm.tokenizer),
+        "backbone code": compute_code_hash(type(lm.backbone)),
+    }
 
 
-def _get_subclass_arguments(backbone: keras.Model) -> dict[str, Any]:
-    """Returns the config that a subclass of `NanochatBackbone` adds, as JSON values."""
+def build_fit_fingerprint(
+    lm: NanochatCausalLM, dataset: BatchDataset, steps: int, saved: Fingerprint
+) -> dict[str, Any]:
+    """Returns the fingerprint of a call of `fit`, which may continue the run `saved`."""
+    objective, is_repeated = lm.trainer_state.objective, is_trained_by(lm, saved)
+    optimizer_config = {"update_options": None, "parameter_groups": None}
+    optimizer_config |= lm.optimizer.get_config()
     known_keys = (*ARCHITECTURE_FIELDS, *serialization.STATE_KEYS, *serialization.KERAS_KEYS)
-    config = {k: v for k, v in backbone.get_config().items() if k not in known_keys}
-    return json.loads(
-        json.dumps(config, default=lambda x: getattr(x, "__name__", type(x).__name__))
+    arguments = {k: v for k, v in lm.backbone.get_config().items() if k not in known_keys}
+    arguments_json = json.dumps(
+        arguments, default=lambda x: getattr(x, "__name__", type(x).__name__)
     )
-
-
-def build_resume_config(lm: keras.Model, dataset: BatchDataset, steps: int) -> dict[str, Any]:
-    """Returns the values that determine a run's result, apart from its initial weights."""
-    optimizer, tokenizer = lm.optimizer.get_config(), get_tokenizer(lm)
     return {
+        VERSION_KEY: saved.get(VERSION_KEY, VERSION),
         **dataclasses.asdict(lm.backbone.architecture),
         **dataclasses.asdict(lm.recipe),
-        **{f"optimizer {name}": value for name, value in optimizer.items() if name != "name"},
+        **{f"optimizer {name}": x for name, x in optimizer_config.items() if name != "name"},
         "optimizer": type(lm.optimizer).__name__,
+        "optimizer code": compute_code_hash(type(lm.optimizer)),
         "trainable weights": len(lm.trainable_weights),
         "precision": lm.planner.select_dtype()[0],
         "updates": steps,
-        SUBCLASS_ARGUMENTS_KEY: _get_subclass_arguments(lm.backbone),
-        **({"tokenizer identity": compute_tokenizer_identity(tokenizer)} if tokenizer else {}),
-        **lm.trainer_state.objective.get_resume_config(),
+        INITIAL_MODEL_KEY: saved[INITIAL_MODEL_KEY] if is_repeated else compute_model_hash(lm),
+        layout.SUBCLASS_ARGUMENTS_KEY: json.loads(arguments_json),
+        "backbone code": compute_code_hash(type(lm.backbone)),
+        "backbone arguments code": compute_code_hash(arguments or None),
+        "tokenizer identity": lm.preprocessor and compute_tokenizer_hash(lm.tokenizer),
+        "loss code": compute_code_hash(objective.loss, ignored=[lm, lm.backbone]),
+        **objective.get_resume_config(),
         **dataset.get_resume_config(),
     }
-
-
-def has_identity(saved: Mapping[str, object]) -> bool:
-    """Returns False for the stored settings of a run that release 0.2.0 started."""
-    return INITIAL_MODEL_KEY in saved
-
-
-def check_resume_config(
-    saved: Mapping[str, object], settings: Mapping[str, object], directory: Path | str
-) -> None:
-    """Raises `ValueError` that names each of `settings` that differs from `saved`."""
-    saved = json.loads(json.dumps(FIELD_DEFAULTS)) | dict(saved)
-    changed = {
-        key: f"{key} was {saved.get(key)!r} and is {value!r}"
-        for key, value in json.loads(json.dumps(settings)).items()
-        if saved.get(key) != value and (key in saved or not key.endswith(IDENTITY_SUFFIX))
-    }
-    if not changed:
-        return
-    message = (
-        f"The run in {directory} has other settings: {'; '.join(changed.values())}. Restore them "
-        "to resume it, or use another directory for a new run."
-    )
-    if "data" in changed and not has_identity(saved):
-        message += (
-            " If the files are unchanged, release 0.2.0 read them into other batches, so the run "
-            "cannot resume exactly. Its weights still load: pass its directory as MODEL to "
-            "`pretrain --model`, `sft`, `rl` or `from_preset`."
-        )
-    raise ValueError(message)

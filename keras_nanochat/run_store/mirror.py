@@ -1,52 +1,30 @@
-"""A local working copy of a `gs://` directory, which fsspec keeps in step with the bucket."""
+"""Output directories that may be in a bucket, and the local working copies of those that are."""
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
+from keras_nanochat.run_store import layout
 from keras_nanochat.utils.files import get_cache_directory
 
 # The presence of such a file marks its directory as complete, so it is uploaded last and deleted
 # first. Objects cannot be renamed atomically, as a local run's `model.partial` is.
-COMPLETION_FILES = {"step_*": "run.json", "model": "training.json"}
-FIRST_UPLOAD = "files/metrics.jsonl"  # of a checkpoint
-LOCAL_PATTERNS = ("*.lock", "*.partial", "wandb")  # of names that are never uploaded
-
-_open_mirrors: list["RemoteMirror"] = []
+COMPLETION_FILES = {
+    layout.STEP_DIRECTORY_PATTERN: layout.MARKER_FILE,
+    layout.MODEL_DIRECTORY: layout.TRAINING_FILE,
+}
+FIRST_UPLOAD = f"files/{layout.METRICS_FILE}"  # of a checkpoint
 
 
 def get_remote_url(path: str | os.PathLike | None) -> str | None:
     """Returns the URL if `path` is in a bucket. `Path` has reduced "gs://" to "gs:/"."""
     parts = Path(path or "").parts
     return "gs://" + "/".join(parts[1:]) if parts[:1] == ("gs:",) else None
-
-
-def find_mirror(directory: Path) -> "RemoteMirror | None":
-    """Returns the open mirror whose working copy contains `directory`."""
-    return next((m for m in _open_mirrors if directory.is_relative_to(m.directory)), None)
-
-
-def get_local_path(path: str | os.PathLike) -> Path:
-    """Returns the working copy if `path` is the URL of an open mirror, and otherwise `path`."""
-    if url := get_remote_url(path):
-        return next(mirror.directory for mirror in _open_mirrors if mirror.url == url)
-    return Path(path).expanduser()
-
-
-def format_path(path: Path) -> str:
-    """Returns the URL of `path` if it is in a working copy, and otherwise `path`."""
-    mirror = find_mirror(path)
-    return str(path).replace(str(mirror.directory), mirror.url, 1) if mirror else str(path)
-
-
-def upload_directory(directory: Path) -> None:
-    """Uploads the changes of the working copy that contains `directory`, if there is one."""
-    if mirror := find_mirror(directory):
-        mirror.upload_changes()
 
 
 def _is_complete(name: str, names: Collection[str]) -> bool:
@@ -66,17 +44,17 @@ def _sort_for_upload(names: Collection[str]) -> list[str]:
 
 
 class RemoteMirror:
-    """Copies files between the directory at `url` and the local `directory`.
+    """Copies files between the directory at `url` and a new local directory of the same name.
 
     Attributes:
+        directory: The working copy, which is the only entry of a temporary directory.
         remote_names: The relative paths of all files at `url`, when it was listed.
     """
 
-    def __init__(self, url: str, directory: Path) -> None:
+    def __init__(self, url: str) -> None:
         import fsspec
 
-        self.url, self.directory = url, directory
-        self.has_failed_upload = False
+        self.url, self.has_failed_upload = url, False
         self._versions: dict[str, tuple[int, int]] = {}  # of the files that both sides have
         try:
             self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
@@ -86,6 +64,10 @@ class RemoteMirror:
             paths = self._filesystem.find(self._root)
         names = (path.removeprefix(self._root + "/") for path in paths)
         self.remote_names = {n for n in names if not {"", ".."} & set(n.split("/"))}
+        (parent := get_cache_directory() / "remote").mkdir(parents=True, exist_ok=True)
+        name = PurePosixPath(url).name.replace("..", "_")
+        self.directory = Path(tempfile.mkdtemp(dir=parent), name).resolve()
+        self.directory.mkdir()
 
     @contextlib.contextmanager
     def _wrap_errors(self, action: str, advice: str = "") -> Iterator[None]:
@@ -118,11 +100,7 @@ class RemoteMirror:
     def upload_changes(self) -> None:
         """Uploads new and changed files, and then deletes those that the working copy deleted."""
         paths = (p.relative_to(self.directory) for p in self.directory.rglob("*") if p.is_file())
-        names = {
-            path.as_posix()
-            for path in paths
-            if not any(Path(part).match(p) for part in path.parts for p in LOCAL_PATTERNS)
-        }
+        names = {p.as_posix() for p in paths if not (layout.is_temporary(p) or "wandb" in p.parts)}
         advice = f" The run's files are in {self.directory}: pass that as resume_from."
         self.has_failed_upload = True
         with self._wrap_errors("write to", advice):
@@ -144,43 +122,74 @@ class RemoteMirror:
             while block := source.read(min(size - source.tell(), 2**24)):
                 target.write(block)
 
-    def has_remote_entry(self, path: Path) -> bool:
-        """Returns whether the bucket had a file at or below the working copy's `path`."""
-        return any((self.directory / name).is_relative_to(path) for name in self.remote_names)
 
+@dataclasses.dataclass(frozen=True)
+class Location(os.PathLike):
+    """A local `path`, which is in the working copy of `mirror` if it stands for a URL."""
 
-def _create_working_copy() -> Path:
-    (parent := get_cache_directory() / "remote").mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(dir=parent)).resolve()
+    path: Path
+    mirror: RemoteMirror | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.path / name, self.mirror)
+
+    def __str__(self) -> str:
+        """Returns the URL or the path that the user knows."""
+        if self.mirror is None:
+            return str(self.path)
+        return str(self.path).replace(str(self.mirror.directory), self.mirror.url, 1)
+
+    def upload_changes(self) -> None:
+        """Uploads the changes of the working copy, if there is one."""
+        if self.mirror:
+            self.mirror.upload_changes()
+
+    def reject_existing_entries(self, entries: Collection[str]) -> None:
+        """Raises `FileExistsError` if one of `entries` exists, locally or in the bucket."""
+        mirror = self.mirror
+        remote_paths = [mirror.directory / name for name in mirror.remote_names] if mirror else []
+        existing = [
+            path.name
+            for path in (self.path / name for name in entries)
+            if path.exists() or any(remote.is_relative_to(path) for remote in remote_paths)
+        ]
+        if existing:
+            raise FileExistsError(
+                f"out={self} holds {', '.join(existing)}, which this run did not write and would "
+                "replace. Use a new or empty directory."
+            )
 
 
 @contextlib.contextmanager
-def open_mirror(url: str, entries: Collection[str]) -> Iterator[RemoteMirror]:
-    """Yields a mirror with `entries` downloaded. It is kept only after a failed upload."""
-    directory, is_kept = _create_working_copy(), False
+def open_location(path: str | os.PathLike, entries: Collection[str] = ()) -> Iterator[Location]:
+    """Yields the location of `path`. From a bucket, it downloads a run's files and `entries`.
+
+    The working copy is deleted afterwards, unless an upload has failed.
+    """
+    if isinstance(path, Location) or not (url := get_remote_url(path)):
+        yield path if isinstance(path, Location) else Location(Path(path).expanduser())
+        return
+    mirror = RemoteMirror(url)
     try:
-        mirror = RemoteMirror(url, directory)
-        mirror.download_entries(entries)
-        _open_mirrors.append(mirror)
-        try:
-            yield mirror
-        finally:
-            _open_mirrors.remove(mirror)
-            is_kept = mirror.has_failed_upload
+        mirror.download_entries([*layout.RUN_ENTRIES, layout.CHECKPOINTS_DIRECTORY, *entries])
+        yield Location(mirror.directory, mirror)
     finally:
-        if not is_kept:
-            shutil.rmtree(directory)
+        if not mirror.has_failed_upload:
+            shutil.rmtree(mirror.directory.parent)
 
 
 def download_run_model(url: str) -> Path:
     """Returns a local copy, deleted at exit, of a preset or of only a run's latest model."""
-    directory = _create_working_copy()
-    atexit.register(shutil.rmtree, directory, ignore_errors=True)
-    mirror = RemoteMirror(url, directory)
+    mirror = RemoteMirror(url)
+    atexit.register(shutil.rmtree, mirror.directory.parent, ignore_errors=True)
     if not mirror.remote_names:
         raise FileNotFoundError(f"There are no files in {url}. Check the bucket and the path.")
     names = [name for name in mirror.remote_names if _is_complete(name, mirror.remote_names)]
-    entries = ("model", "checkpoints", "base/model", "base/checkpoints")
+    entries = [layout.MODEL_DIRECTORY, layout.CHECKPOINTS_DIRECTORY]
+    entries += [f"{layout.SPEEDRUN_BASE_DIRECTORY}/{entry}" for entry in entries]
     entry = next((e for e in entries if any(name.startswith(f"{e}/") for name in names)), ".")
-    mirror.download_entries([entry, "speedrun.json"])
-    return directory
+    mirror.download_entries([entry, layout.SPEEDRUN_FILE])
+    return mirror.directory

@@ -13,7 +13,6 @@ import numpy as np
 
 from keras_nanochat.callbacks.metrics import METRIC_TITLES
 from keras_nanochat.evaluation.results import EvaluationResult
-from keras_nanochat.run_store import mirror
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
 from keras_nanochat.utils.files import write_atomically
 
@@ -115,7 +114,7 @@ def write_report(directory: Path) -> None:
     template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True).render(
         _read_json(directory / SETTINGS_FILE),
-        name=Path(mirror.format_path(directory.resolve())).name,
+        name=directory.resolve().name,
         finished=(directory / "model").exists(),
         speedrun=speedrun,
         charts=charts,

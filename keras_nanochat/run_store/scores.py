@@ -9,7 +9,7 @@ from keras_nanochat.config.commands.evaluate import EvalSettings
 from keras_nanochat.evaluation.chat_tasks import GRADERS
 from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
-from keras_nanochat.run_store import model_loading, report
+from keras_nanochat.run_store import layout, report
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY
 
 
@@ -27,7 +27,7 @@ def store_scores(
         return
     # A checkpoint in a scratch directory is outside its run directory.
     names = (str(path), settings.model, os.path.join(settings.model, SPEEDRUN_BASE_DIRECTORY))
-    directories = filter(None, map(model_loading.find_run_directory, names))
+    directories = filter(None, map(layout.find_run_directory, names))
     directory = next((d for d in directories if (d / "metrics.jsonl").is_file()), None)
     if directory is None or not os.access(directory, os.W_OK):
         return

@@ -1,9 +1,12 @@
-"""Writing, restoring and deleting the checkpoints that `layout` describes."""
+"""Writing, restoring and deleting the checkpoints that `layout` describes, in all processes."""
 
 import contextlib
 import json
+import math
 import os
+import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,24 +16,18 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
+from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.dataset import DatasetState
-from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
-from keras_nanochat.run_store.fingerprint import get_tokenizer
-from keras_nanochat.run_store.layout import (
-    ENTRY_PATTERN,
-    FORMAT_VERSION,
-    MARKER_FILE,
-    STEP_DIRECTORY_PATTERN,
-    find_latest_checkpoint,
-    is_own_checkpoint,
-    wrap_checkpoint_errors,
-)
+from keras_nanochat.run_store import layout
 from keras_nanochat.utils.files import count_file_bytes, delete_path, write_atomically
 
 if TYPE_CHECKING:
     import orbax.checkpoint as ocp
 
 SAVE_TIMEOUT_SECONDS = 6 * 3600  # Orbax's default is too short for a mounted cloud drive.
+# Colab's Google Drive uploads in the background, and does not report when a file is stored.
+DRIVE_DIRECTORIES = (Path("/content/drive"), Path("/content/gdrive"))
+DRIVE_UPLOAD_SECONDS = 600
 
 
 @contextlib.contextmanager
@@ -47,22 +44,74 @@ def lock_directory(directory: Path, lock_name: str = ".lock") -> Iterator[None]:
         yield
 
 
-def is_final_checkpoint(marker: Mapping[str, Any]) -> bool:
-    """Returns whether `marker` is that of a run's last step, which `finish_in` may have moved."""
-    return marker["step"] == marker["total_steps"]
+def synchronize_processes() -> None:
+    """Blocks until every process has called it."""
+    backends.distributed.all_reduce_max([0])
+
+
+def _create_shared_name() -> str:
+    """Returns a new filename that is the same in all processes."""
+    return f".save_check_{backends.distributed.all_reduce_max([secrets.randbits(30)])[0]}"
+
+
+def check_shared_directory(directory: Path) -> None:
+    """Raises `OSError` in every process unless each can read what the others write there."""
+    if (process_count := backends.distributed.get_process_count()) == 1:
+        return
+    name = _create_shared_name()
+    paths = [directory / f"{name}_{index}" for index in range(process_count)]
+    own_path, cause = paths[backends.distributed.get_process_index()], None
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        own_path.touch()
+    except OSError as error:  # The other processes are waiting for this one.
+        cause = error
+    synchronize_processes()
+    is_missing = backends.distributed.all_reduce_max([int(not path.exists()) for path in paths])
+    if cause is None:
+        own_path.unlink()
+    if any(is_missing):
+        indices = [index for index, missing in enumerate(is_missing) if missing]
+        raise OSError(
+            f"The processes do not share a writable {directory}: not all of them see the test "
+            f"files of processes {indices}. A checkpoint needs one file system that every host "
+            "mounts, such as NFS or a bucket through gcsfuse. Put `out` and `scratch` there."
+        ) from cause
+
+
+def check_distributed_save(directory: Path, lm: NanochatCausalLM) -> None:
+    """With several processes, saves the smallest weight as a checkpoint would, and deletes it."""
+    if backends.distributed.get_process_count() == 1:
+        return
+    path = directory.resolve() / _create_shared_name()
+    variable = min(lm.weights, key=lambda weight: math.prod(weight.shape))
+    try:
+        writer, value = create_writer(), backends.distributed.get_checkpoint_value(variable)
+        if backends.distributed.is_shard_writer():
+            writer.save(path, {"weight": value})
+        writer.wait_until_finished()
+    except (OSError, ValueError, RuntimeError) as error:
+        raise OSError(
+            f"A test save in {directory} failed, so no checkpoint could be saved: {error!s:.300}\n"
+            "Start every process with a `coordinator`, or call `keras_nanochat.distribute()` "
+            "before any other JAX operation."
+        ) from error
+    synchronize_processes()
+    if backends.distributed.is_primary_process():
+        delete_path(path)
 
 
 def check_step_directories(directory: Path, steps: range) -> None:
     """Raises `FileExistsError` if a save at one of `steps` would replace someone else's files."""
-    for path in directory.glob(STEP_DIRECTORY_PATTERN):
-        if int(path.name.removeprefix("step_")) in steps and not is_own_checkpoint(path):
+    for path in directory.glob(layout.STEP_DIRECTORY_PATTERN):
+        if int(path.name.removeprefix("step_")) in steps and not layout.is_own_checkpoint(path):
             raise FileExistsError(
                 f"{path} is not a checkpoint of keras_nanochat, and a save could replace it. "
                 "Move it, or use another directory."
             )
 
 
-def get_checkpoint_variables(lm: keras.Model) -> dict[str, keras.Variable]:
+def get_checkpoint_variables(lm: NanochatCausalLM) -> dict[str, keras.Variable]:
     """Returns the model and optimizer variables, keyed independently of automatic layer names."""
     weights = {f"weights.{v.path.replace('/', '.')}": v for v in lm.weights}
     optimizer_variables = enumerate(lm.optimizer.variables)
@@ -71,32 +120,53 @@ def get_checkpoint_variables(lm: keras.Model) -> dict[str, keras.Variable]:
 
 def get_checkpoint_bytes(directory: Path) -> int:
     """Returns the total size of the checkpoints in `directory`."""
-    return count_file_bytes(directory, f"{STEP_DIRECTORY_PATTERN}/**/*")
+    return count_file_bytes(directory, f"{layout.STEP_DIRECTORY_PATTERN}/**/*")
 
 
 def _delete_checkpoint(checkpoint: Path) -> None:
     """Deletes the entries that a save writes, and then the directory if it is empty."""
-    if not is_own_checkpoint(checkpoint):
+    if not layout.is_own_checkpoint(checkpoint):
         return
-    (checkpoint / MARKER_FILE).unlink(missing_ok=True)
-    for path in sorted(checkpoint.iterdir(), key=lambda path: path.name == "files"):
-        if ENTRY_PATTERN.fullmatch(path.name):
-            delete_path(path)
+    (checkpoint / layout.MARKER_FILE).unlink(missing_ok=True)
+    for entry in sorted(checkpoint.iterdir(), key=lambda path: path.name == "files"):
+        if not layout.ENTRY_PATTERN.fullmatch(entry.name):
+            continue
+        for path in () if entry.is_symlink() else (entry, *entry.rglob("*")):
+            if path.is_file() and not path.is_symlink():
+                with contextlib.suppress(OSError):
+                    os.truncate(path, 0)  # A file in Drive's trash counts against the quota.
+        delete_path(entry)
     with contextlib.suppress(OSError):
         checkpoint.rmdir()
 
 
+def is_on_drive(path: Path) -> bool:
+    """Returns whether `path` is in a Google Drive that Colab has mounted."""
+    return any(path.resolve().is_relative_to(directory) for directory in DRIVE_DIRECTORIES)
+
+
+def _list_drive_fallbacks(directory: Path) -> list[Path]:
+    """Returns the checkpoints whose successor, or the run's model, may not be uploaded yet."""
+    checkpoints = filter(layout.is_intact, layout.list_checkpoints([directory]))
+    model_marker = directory.parent / layout.MODEL_DIRECTORY / layout.TRAINING_FILE
+    markers = [model_marker, *(checkpoint / layout.MARKER_FILE for checkpoint in checkpoints)]
+    fallbacks = []
+    for marker in filter(Path.exists, markers):
+        fallbacks.append(marker.parent)
+        if time.time() - marker.stat().st_mtime > DRIVE_UPLOAD_SECONDS:
+            break
+    return fallbacks
+
+
 def prune_checkpoints(directory: Path, keep: Path | None) -> None:
-    """Deletes all checkpoints in `directory` except `keep`, including incomplete ones."""
-    if backends.distributed.is_primary_process():
-        for checkpoint in list(directory.glob(STEP_DIRECTORY_PATTERN)):
-            if keep is None or checkpoint.resolve() != keep.resolve():
-                _delete_checkpoint(checkpoint)
-
-
-def synchronize_processes() -> None:
-    """Blocks until every process has called it."""
-    backends.distributed.all_reduce_max([0])
+    """Deletes the checkpoints in `directory`, except `keep` and those that Drive still needs."""
+    if not backends.distributed.is_primary_process():
+        return
+    fallbacks = _list_drive_fallbacks(directory) if is_on_drive(directory) else []
+    kept = {path.resolve() for path in (keep, *fallbacks) if path}
+    for checkpoint in list(directory.glob(layout.STEP_DIRECTORY_PATTERN)):
+        if checkpoint.resolve() not in kept:
+            _delete_checkpoint(checkpoint)
 
 
 def _flush_file(path: Path) -> None:
@@ -133,12 +203,12 @@ def create_writer() -> "ocp.AsyncCheckpointer":
 
 def start_async_save(
     directory: Path,
-    lm: keras.Model,
+    lm: NanochatCausalLM,
     marker: Mapping[str, object],
     dataset_state: DatasetState,
     files: Sequence[Path],
     is_training: bool = True,
-) -> Callable[[], Path]:
+) -> Callable[[], None]:
     """Copies the state of `marker["step"]` to host memory, after which training may continue.
 
     Returns a function that completes the checkpoint and may run in any thread. A failure leaves
@@ -149,13 +219,13 @@ def start_async_save(
     is_primary_process = backends.distributed.is_primary_process()
     writer = create_writer()
     with _wrap_save_errors(checkpoint):
-        prune_checkpoints(directory.resolve(), keep=find_latest_checkpoint([directory.resolve()]))
+        prune_checkpoints(directory, keep=layout.find_latest_checkpoint([directory]))
         if is_primary_process:
             _delete_checkpoint(checkpoint)
             (checkpoint / "files").mkdir(parents=True)
-            if tokenizer := get_tokenizer(lm):
-                tokenizer.save_assets(checkpoint / "files")
-                _flush_file(checkpoint / "files" / VOCABULARY_FILE)
+            if lm.preprocessor is not None:
+                lm.tokenizer.save_assets(checkpoint / "files")
+                _flush_file(checkpoint / "files" / layout.VOCABULARY_FILE)
             for file in files:
                 _flush_file(Path(shutil.copyfile(file, checkpoint / "files" / file.name)))
         synchronize_processes()
@@ -168,21 +238,32 @@ def start_async_save(
                 _write_dataset_state(checkpoint / f"stream_{stream}.npz", fields)
             writer.save(checkpoint / "state", state)
 
-    def finish_save() -> Path:
+    def finish_save() -> None:
         with _wrap_save_errors(checkpoint):
             writer.wait_until_finished()  # on every process
             if is_primary_process:
-                sizes = {f.name: (checkpoint / "files" / f.name).stat().st_size for f in files}
-                contents = {"format_version": FORMAT_VERSION, **marker, "file_sizes": sizes}
-                with write_atomically(checkpoint / MARKER_FILE) as temporary_path:
+                paths = filter(Path.is_file, checkpoint.rglob("*"))
+                sizes = {p.relative_to(checkpoint).as_posix(): p.stat().st_size for p in paths}
+                contents = {"format_version": layout.FORMAT_VERSION, **marker, "sizes": sizes}
+                with write_atomically(checkpoint / layout.MARKER_FILE) as temporary_path:
                     temporary_path.write_text(json.dumps(contents, indent=2))
                     _flush_file(temporary_path)
-        return checkpoint
 
     return finish_save
 
 
-def restore_variables(checkpoint: Path, lm: keras.Model, name_prefix: str = "") -> None:
+def has_optimizer_state(checkpoint: Path, lm: NanochatCausalLM) -> bool:
+    """Returns whether `checkpoint` has exactly the variables of `lm` and its optimizer."""
+    import orbax.checkpoint as ocp
+
+    reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+    with layout.wrap_checkpoint_errors(checkpoint, "state/"):
+        stored = reader.metadata(checkpoint.resolve() / "state").item_metadata
+        shapes = {name: tuple(stored[name].shape) for name in stored}
+    return shapes == {name: tuple(v.shape) for name, v in get_checkpoint_variables(lm).items()}
+
+
+def restore_variables(checkpoint: Path, lm: NanochatCausalLM, name_prefix: str = "") -> None:
     """Assigns the variables whose names start with `name_prefix`, in their current sharding."""
     import orbax.checkpoint as ocp
 
@@ -206,8 +287,8 @@ def read_dataset_state(checkpoint: Path, streams: Iterable[int]) -> DatasetState
     """Returns the saved packer state of each of `streams`."""
     dataset_state = {}
     for stream in streams:
-        filename = f"stream_{stream}.npz"
-        with wrap_checkpoint_errors(checkpoint, filename), np.load(checkpoint / filename) as arrays:
+        path = checkpoint / f"stream_{stream}.npz"
+        with layout.wrap_checkpoint_errors(checkpoint, path.name), np.load(path) as arrays:
             fields = {name: arrays[name].tolist() for name in arrays if name != "buffer"}
             ends = np.cumsum(fields.pop("buffer_sizes"))
             if "buffer" in arrays:

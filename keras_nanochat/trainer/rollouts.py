@@ -2,16 +2,12 @@
 
 import functools
 import itertools
-import json
 import math
-import sys
 import time
-import types
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_nanochat import backends
@@ -22,6 +18,7 @@ from keras_nanochat.data.tasks.problems import parse_prompt
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.tokenizer.chat_template import Reply, Turn, render_turns
+from keras_nanochat.trainer.state import TrainableModel
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import round_up, round_up_to_bucket
 
@@ -40,53 +37,13 @@ def grade_completions(
     return np.reshape(grades, (len(problems), samples_per_prompt))
 
 
-def build_prompts(lm: keras.Model, problems: Sequence) -> list[list[int]]:
+def build_prompts(lm: TrainableModel, problems: Sequence) -> list[list[int]]:
     """Returns the ids that prompt a reply to each valid problem, without its own last reply."""
     tokenizer, prompts = lm.tokenizer, []
     for problem in problems:
         turns = [*parse_prompt(problem), Turn("assistant", [])]
         prompts.append(render_turns(turns, tokenizer.encode, tokenizer.token_to_id)[0][:-1])
     return prompts
-
-
-def compute_prompts_fingerprint(lm: keras.Model, problems: Sequence) -> str:
-    """Returns the `data` of the resume config that a dataset of `problems` has."""
-    return _hash_prompts(build_prompts(lm, problems))
-
-
-def _hash_prompts(prompts: Sequence[list[int]]) -> str:
-    return compute_fingerprint(np.array(ids, "int32").tobytes() for ids in prompts)
-
-
-def identify_reward(problems: Sequence, reward: Callable | None) -> dict[str, str]:
-    """Returns resume config for the problems' answers and a user's `reward` function.
-
-    Bytecode differs between Python versions, so it is compared only within one.
-    """
-
-    def describe_value(value: object) -> object:
-        is_array = isinstance(value, np.ndarray | np.generic)
-        return np.asarray(value).tolist() if is_array else type(value).__name__
-
-    texts = (json.dumps(problem, default=describe_value, skipkeys=True) for problem in problems)
-    function = getattr(reward, "func", reward)  # that of a `functools.partial`
-    code = getattr(function, "__code__", None)
-    parts = _iterate_code_parts(code) if code else [type(function).__name__.encode()]
-    return {
-        "problems identity": compute_fingerprint(map(str.encode, texts)),
-        f"reward ({sys.implementation.cache_tag}) identity": compute_fingerprint(parts),
-    }
-
-
-def _iterate_code_parts(code: types.CodeType) -> Iterator[bytes]:
-    """Yields what `code` computes, which excludes its file name and line numbers."""
-    yield code.co_code + repr(code.co_names).encode()
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _iterate_code_parts(constant)
-        else:  # The order of a set differs between processes.
-            is_set = isinstance(constant, frozenset)
-            yield ascii(sorted(map(repr, constant)) if is_set else constant).encode()
 
 
 def _compute_sequence_length(token_count: int) -> int:
@@ -105,7 +62,7 @@ class RolloutDataset(BatchDataset):
 
     def __init__(
         self,
-        lm: keras.Model,
+        lm: TrainableModel,
         problems: Sequence,
         reward: Callable[[Any, Reply], float],
         settings: RLSettings,
@@ -132,7 +89,7 @@ class RolloutDataset(BatchDataset):
         return map(self.get_batch, itertools.count(start_step))
 
     def get_resume_config(self) -> dict[str, str]:
-        return {"data": _hash_prompts(self.prompts)}
+        return {"data": compute_fingerprint(np.array(x, "int32").tobytes() for x in self.prompts)}
 
     def compute_metrics(self, record: dict[str, float]) -> dict[str, float]:
         """Returns the last batch's metrics, with generated tokens per second of the entire step."""

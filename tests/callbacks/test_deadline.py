@@ -11,8 +11,7 @@ import keras_nanochat as kn
 from keras_nanochat.callbacks import deadline
 from keras_nanochat.config.commands.fields import format_duration, parse_duration
 from keras_nanochat.optimizer.schedule import compute_hyperparameters
-from keras_nanochat.run_store import storage
-from keras_nanochat.run_store.layout import read_marker
+from keras_nanochat.run_store import fingerprint, layout
 
 SCHEDULE = kn.Schedule(steps=1000, warmup_steps=40, warmdown_steps=650, final_lr_frac=0.05)
 
@@ -31,6 +30,20 @@ def test_resized_schedule_decays_from_the_current_rate_to_the_final_rate(step, t
     assert multipliers[step] == pytest.approx(compute_multipliers(SCHEDULE)[step], abs=0.005)
     assert multipliers[total_steps] == pytest.approx(SCHEDULE.final_lr_frac)
     assert (np.diff(multipliers[step:]) <= 0).all()
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("seed", range(5))
+def test_rate_never_rises_after_the_warmdown_has_begun(seed):
+    generator, active, rates = np.random.default_rng(seed), SCHEDULE, []
+    for step in range(5, 1000, 5):
+        if step >= active.steps:
+            break
+        rates.append(compute_multipliers(active)[step])
+        total_steps = min(1000, step + int(generator.integers(10, 400)))
+        active = deadline.resize_schedule(SCHEDULE, active, step, total_steps)
+        rates.append(compute_multipliers(active)[step])
+    assert max(rates) > 0.9 > rates[-1] and (np.diff(rates[np.argmax(rates) :]) <= 0).all()
 
 
 @pytest.mark.one_backend
@@ -76,8 +89,8 @@ def test_finish_in_gives_a_finished_model_and_survives_a_resume(corpus, tmp_path
     assert summary["finished"] and summary["step"] == last_step and "val_bpb" in summary
     rates = [record["learning_rate"] for record in read_jsonl(stopped / "metrics.jsonl")]
     assert rates[0] == rates[5] > rates[-2] > rates[-1] and rates[-1] < 0.2 * rates[0]
-    marker = read_marker(storage.find_latest_checkpoint([stopped / "checkpoints"]))
-    assert storage.is_final_checkpoint(marker)
+    assert layout.is_final_checkpoint(layout.find_latest_checkpoint([stopped / "checkpoints"]))
+    assert fingerprint.read_fingerprint(stopped)["total steps"] == last_step
 
     (stopped / "model").rename(tmp_path / "model")  # as if it was killed before saving the preset
     assert kn.pretrain(corpus, stopped, **flags)["step"] == last_step

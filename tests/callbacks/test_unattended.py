@@ -14,7 +14,7 @@ from helpers import BACKEND, TOY_FLAGS, build_tiny_lm, format_flags, jax_only, r
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.callbacks.progress import ProgressCallback
-from keras_nanochat.run_store import save_check, storage
+from keras_nanochat.run_store import storage
 
 PROGRESS_SCRIPT = """
 from keras_nanochat.callbacks.progress import ProgressCallback
@@ -89,7 +89,7 @@ def test_directory_that_another_process_cannot_see_is_rejected(monkeypatch, tmp_
     monkeypatch.setattr(backends.distributed, "all_reduce_max", list)
     monkeypatch.setattr(backends.distributed, "get_process_index", lambda: 0)
     with pytest.raises(OSError, match=r"do not share a writable .* processes \[1\]"):
-        save_check.check_shared_directory(tmp_path)
+        storage.check_shared_directory(tmp_path)
     assert not list(tmp_path.iterdir())
 
 

@@ -4,6 +4,8 @@ import pytest
 from helpers import REFERENCE_DIRECTORY, UPSTREAM_CHECKPOINT, read_jsonl
 
 import keras_nanochat as kn
+from keras_nanochat.commands import continued_pretraining
+from keras_nanochat.config.commands.pretrain import PretrainSettings
 
 pytestmark = pytest.mark.one_backend
 PRESET = REFERENCE_DIRECTORY / "release_0.2.0" / "base"
@@ -28,10 +30,20 @@ def test_preset_continues_for_one_epoch_from_its_own_loss(corpus, tmp_path):
         kn.pretrain(corpus, tmp_path, **flags | {"model": UPSTREAM_CHECKPOINT})
 
 
+def test_flags_apply_even_if_they_equal_their_defaults():
+    flags = {"max_seq_len": 2048, "total_batch_size": 2048, "weight_decay": 0.28}
+    settings = PretrainSettings(data="", out="", model=PRESET, num_iterations=1, **flags)
+    lm = continued_pretraining.load_model(settings, {})
+    assert lm.backbone.max_sequence_length == 2048
+    saved = {"batch_size": 1, "updates": 1}
+    assert continued_pretraining.plan_training(lm, settings, [], saved)[1].weight_decay > 0
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"model": PRESET, "depth": 7}, "depth=7 conflicts with model="),
+        ({"model": PRESET, "depth": 20}, "depth=20 conflicts with model="),
         ({"model": PRESET, "tokenizer": "nanochat_demo"}, "has its own tokenizer"),
         ({"init_lr_frac": 0.1}, "need `model`"),
         ({"finish_in": "soon"}, "not a duration"),

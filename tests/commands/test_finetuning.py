@@ -28,7 +28,7 @@ from helpers import (
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.config.commands.finetuning import RLSettings
-from keras_nanochat.run_store import report, storage
+from keras_nanochat.run_store import layout, report, storage
 from keras_nanochat.trainer.rollouts import RolloutDataset
 
 NO_EVALUATION = {"sample_every": -1, "eval_every": -1}
@@ -80,7 +80,7 @@ def test_sft_restores_optimizer_resumes_exactly_and_reports(corpus, tmp_path, ca
     assert_same_weights(lm, kn.from_preset(tmp_path / "resumed"))
     lm.optimizer.build(lm.trainable_variables)
     storage.restore_variables(
-        storage.find_latest_checkpoint([tmp_path / "uninterrupted" / "checkpoints"]), lm
+        layout.find_latest_checkpoint([tmp_path / "uninterrupted" / "checkpoints"]), lm
     )
     assert lm.is_chat_model and int(to_numpy(lm.optimizer.iterations)) == 3 + 9
     assert (lm.optimizer.schedule.warmdown_steps, lm.optimizer.schedule.final_lr_frac) == (4, 0)

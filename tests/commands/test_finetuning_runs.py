@@ -30,7 +30,6 @@ from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
 from keras_nanochat.data.conversations.skipped_records import SkippedRecords
 from keras_nanochat.data.discovery.splits import select_holdout_indices
 from keras_nanochat.data.tasks.problems import load_prompts
-from keras_nanochat.trainer.rollouts import identify_reward
 
 RELEASE_DIRECTORY = Path(__file__).parents[1] / "reference" / "release_0.2.0"
 CHATS = generate_conversations(40)
@@ -144,7 +143,7 @@ def test_release_run_whose_batches_changed_is_explained(tmp_path):
         (record["messages"] if isinstance(record, dict) else record)[-1]["weight"] = 0.5
     path = write_jsonl(tmp_path / "chats.jsonl", records)
     flags = stored_formats.COMMON_FLAGS | stored_formats.SFT_FLAGS
-    with pytest.raises(ValueError, match=r"release 0\.2\.0 read them into other batches"):
+    with pytest.raises(ValueError, match=r"release 0\.2\.0 read them into other splits or batches"):
         kn.sft(RELEASE_DIRECTORY / "base", directory, path, **flags)
     assert kn.from_preset(directory).is_chat_model
 
@@ -159,12 +158,17 @@ def test_rl_resumes_with_its_holdout_and_rejects_other_answers(tmp_path):
     table, lm = pandas.DataFrame(PROBLEMS), build_lm()
     summary = kn.rl(lm, tmp_path, table, time_limit="0s", eval_samples=1, **RL_FLAGS)
     assert (summary["problems"], summary["problems_not_reached"]) == (5, 3)
+    generated_tokens = summary["reply_tokens"] * 4
+    speed = generated_tokens / summary["step_seconds"]
+    assert summary["tokens_per_second"] == pytest.approx(speed, abs=0.06, rel=1e-3)
     summary = kn.rl(lm, tmp_path, data=table, eval_every=-1, **RL_FLAGS)
     assert summary["finished"] and summary["step"] == 3 and "problems_not_reached" not in summary
     assert kn.rl(new_lm := build_lm(), tmp_path, table, **RL_FLAGS)["finished"]
     assert new_lm.is_chat_model
     with pytest.raises(ValueError, match="problems identity was"):
         kn.rl(build_lm(), tmp_path, table.assign(answer=0), **RL_FLAGS)
+    with pytest.raises(ValueError, match="reward code was None"):
+        kn.rl(build_lm(), tmp_path, data=table, reward=lambda problem, reply: 0, **RL_FLAGS)
 
 
 def test_release_rl_run_keeps_its_step_count(tmp_path, capsys):
@@ -176,17 +180,6 @@ def test_release_rl_run_keeps_its_step_count(tmp_path, capsys):
     summary = stored_formats.train_run("rl", RELEASE_DIRECTORY, directory, **flags)
     assert summary["finished"] and summary["step"] == 6
     assert "keeps its schedule of 6 steps. A new run has 9." in capsys.readouterr().err
-
-
-def test_reward_identity_depends_on_code_and_not_on_its_location():
-    rewards = [
-        lambda problem, reply: len(reply),
-        lambda problem, reply: len(reply),
-        lambda problem, reply: -len(reply),
-        None,
-    ]
-    first, *others = (identify_reward(["a"], reward) for reward in rewards)
-    assert [other == first for other in others] == [True, False, False]
 
 
 def test_custom_problems_keep_their_fields_and_validation_split(tmp_path):

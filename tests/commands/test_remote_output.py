@@ -24,7 +24,7 @@ def test_run_in_a_bucket_resumes_exactly_after_failed_uploads(corpus, tmp_path, 
     with pytest.raises(OSError, match=r"(?s)Could not write to gs://bucket/run.*as resume_from"):
         kn.pretrain(corpus, url, **FLAGS, time_limit="0s")
     assert list_steps(bucket) == {"step_00000001", "step_00000002"}
-    assert list(tmp_path.glob("cache/keras_nanochat/remote/*/checkpoints/step_00000002/run.json"))
+    assert list(tmp_path.glob("cache/*/remote/*/run/checkpoints/step_00000002/run.json"))
     bucket.failing_suffix = "model/training.json"
     with pytest.raises(OSError, match="Could not write"):
         kn.pretrain(corpus, url, **FLAGS)

@@ -18,6 +18,7 @@ from keras_nanochat.commands.speedrun.plan import (
 )
 from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
+from keras_nanochat.run_store.mirror import Location
 
 pytestmark = pytest.mark.one_backend
 CPU, SMALL_GPU, TPU_SLICE = (
@@ -135,7 +136,7 @@ def test_resume_from_rejects_an_out_that_holds_another_speedrun(tmp_path, is_cop
         directory.mkdir()
         state = SpeedrunState({}, make_plan("1h", speed), {})
         state.is_copying = is_copying and directory == out
-        state.save_json(directory)
+        state.save_json(Location(directory))
     inputs = SpeedrunInputs(None, None, DataSizes(), {})
     with pytest.raises(ValueError, match="holds another speedrun than resume_from"):
-        open_state(SpeedrunSettings(out=out, resume_from=source), inputs, out)
+        open_state(inputs, Location(out), Location(source))

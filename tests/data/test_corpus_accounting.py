@@ -22,7 +22,6 @@ from keras_nanochat.data.discovery.corpus import (
     find_corpus_splits,
     load_corpus,
 )
-from keras_nanochat.data.discovery.legacy_splits import select_legacy_chunks
 from keras_nanochat.data.readers import chunks
 
 pytestmark = pytest.mark.one_backend
@@ -179,14 +178,6 @@ def test_run_directories_inside_the_corpus_are_skipped(tmp_path):
     assert find_corpus_splits(tmp_path).count_files() == {"train_files": 1, "skipped_run_output": 3}
     shutil.copytree(FIXTURE_DIRECTORY / "pretrain_keep", tmp_path, dirs_exist_ok=True)
     assert find_corpus_splits(tmp_path).train == [tmp_path / "a.txt"]
-
-
-def test_legacy_selection_is_that_of_release_0_2_0(tmp_path):
-    for name in ("a.txt", "README.md", "b.csv"):
-        write_corpus_file(tmp_path / name, ["text " * 100])
-    assert [chunk.path.name for chunk in select_legacy_chunks(tmp_path)] == ["README.md", "a.txt"]
-    write_corpus_file(tmp_path / "c.jsonl", ["text"])
-    assert [chunk.path.name for chunk in select_legacy_chunks(tmp_path)] == ["c.jsonl"]
 
 
 def compute_identity(path, text_column=None):

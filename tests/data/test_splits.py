@@ -315,9 +315,9 @@ def test_stored_pretrain_run_resumes_only_on_same_split(tmp_path):
     run_directory = shutil.copytree(FIXTURE_DIRECTORY / "pretrain_keep", tmp_path / "run")
     stored_files = read_files(run_directory)
     wrong_split = copy_shards(tmp_path / "wrong", ["test-0", "test-1", "train-0"])
-    with pytest.raises(ValueError, match=r"wrong split.*checkpoints and any model are unchanged"):
+    with pytest.raises(ValueError, match=r"other splits.*Its weights still load"):
         formats.train_run("pretrain_keep", wrong_split, run_directory)
-    with pytest.raises(ValueError, match="wrong split"):
+    with pytest.raises(ValueError, match="other splits"):
         formats.train_run("pretrain_keep", wrong_split, tmp_path / "new", resume_from=run_directory)
     other_data = copy_shards(tmp_path / "other", ["train-1", "test-0", "train-0"])
     with pytest.raises(ValueError, match="other settings: data was"):
@@ -329,7 +329,7 @@ def test_stored_pretrain_run_resumes_only_on_same_split(tmp_path):
     with np.load(FIXTURE_DIRECTORY / "expected" / "pretrain_keep.npz") as expected:
         losses = formats.read_metric(run_directory, "loss")
         np.testing.assert_allclose(losses, expected["losses"], rtol=0, atol=1e-4)
-    with pytest.raises(ValueError, match="other settings: data was"):  # No longer a 0.2.0 run
+    with pytest.raises(ValueError, match="other settings: data was"):
         formats.train_run("pretrain_keep", wrong_split, run_directory)
 
 
@@ -339,7 +339,7 @@ def test_stored_sft_run_on_wrong_split_is_reported(tmp_path):
     # Release 0.2.0 read both files as training data, in this order.
     texts = {"train/a.jsonl": "".join(lines[:50]), "train/test.jsonl": "".join(lines[50:])}
     data = write_texts(tmp_path / "data", texts)
-    with pytest.raises(ValueError, match="wrong split"):
+    with pytest.raises(ValueError, match="other splits"):
         kn.sft(BASE_PRESET, run_directory, data, **formats.COMMON_FLAGS, **formats.SFT_FLAGS)
 
 
@@ -350,7 +350,7 @@ def test_stored_rl_run_on_single_file_resumes_only_without_validation(tmp_path):
     records = [{"question": formats.RL_PROBLEMS[index], "answer": "#### 1"} for index in indices]
     flags = formats.COMMON_FLAGS | formats.RL_FLAGS | {"reward": formats.compute_length_reward}
     flags["data"] = write_jsonl(tmp_path / "math.jsonl", records)
-    with pytest.raises(ValueError, match="wrong split"):
+    with pytest.raises(ValueError, match="other splits"):
         kn.rl(BASE_PRESET, run_directory, **flags)
     kn.rl(BASE_PRESET, run_directory, **flags, eval_every=-1)
     with np.load(FIXTURE_DIRECTORY / "expected" / "rl.npz") as expected:

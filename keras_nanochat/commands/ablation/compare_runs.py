@@ -14,7 +14,7 @@ from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE, wrap_read_errors
 from keras_nanochat.run_store import layout, report
-from keras_nanochat.run_store.run_files import TRAINING_FILE
+from keras_nanochat.run_store.layout import TRAINING_FILE
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 

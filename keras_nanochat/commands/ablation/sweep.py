@@ -68,7 +68,7 @@ def sweep(
     flags |= {"grid": grid, "variants": variants}
     settings = SweepSettings(data=source, out=Path(out).expanduser(), **flags)
     limit = math.inf if settings.time_limit is None else parse_duration(settings.time_limit)
-    deadline = settings.start_time + limit
+    deadline = time.monotonic() + limit
     configurations = {
         name: settings.get_base_flags() | arguments | changes
         for name, changes in settings.list_configurations().items()

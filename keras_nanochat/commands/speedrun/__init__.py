@@ -13,11 +13,7 @@ from typing import Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks.deadline import (
-    MAX_RESERVED_SECONDS,
-    MAX_WARMUP_FRACTION,
-    RESERVED_FRACTION,
-)
+from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION, get_reserved_seconds
 from keras_nanochat.commands.demo import score_replies
 from keras_nanochat.commands.evaluate import evaluate
 from keras_nanochat.commands.pretrain import pretrain
@@ -50,8 +46,7 @@ from keras_nanochat.data.tasks.tasks import stream_task
 from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.run_store import mirror, model_loading, report, run_files, storage
-from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, read_marker
+from keras_nanochat.run_store import layout, mirror, model_loading, report, storage
 from keras_nanochat.utils.files import delete_path
 from keras_nanochat.utils.logging import logger
 
@@ -108,11 +103,13 @@ def speedrun(
     _check_processes(settings)
     with contextlib.ExitStack() as stack:
         inputs = read_inputs(settings, data, chat_data)
-        run_files.open_buckets(stack, [settings.out, settings.resume_from], SPEEDRUN_ENTRIES)
-        directory = mirror.get_local_path(settings.out)
-        stack.enter_context(storage.lock_directory(directory, ".speedrun.lock"))
-        state = open_state(settings, inputs, directory)
-        return Speedrun(settings, inputs, directory, state, start_time).run_stages()
+        paths = filter(None, (settings.out, settings.resume_from))
+        location, *source = (
+            stack.enter_context(mirror.open_location(path, SPEEDRUN_ENTRIES)) for path in paths
+        )
+        stack.enter_context(storage.lock_directory(location.path, ".speedrun.lock"))
+        state = open_state(inputs, location, *source)
+        return Speedrun(settings, inputs, location, state, start_time).run_stages()
 
 
 def _check_processes(settings: SpeedrunSettings) -> None:
@@ -138,12 +135,13 @@ class Speedrun:
         self,
         settings: SpeedrunSettings,
         inputs: SpeedrunInputs,
-        directory: Path,
+        location: mirror.Location,
         state: SpeedrunState | None,
         start_time: float,
     ) -> None:
         self.settings, self.inputs, self.start_time = settings, inputs, start_time
-        self.directory, self.base_directory = directory, directory / SPEEDRUN_BASE_DIRECTORY
+        self.location, self.directory = location, location.path
+        self.base_directory = location.path / layout.SPEEDRUN_BASE_DIRECTORY
         if backends.devices.get_device_info().platform == "cpu":
             logger.warning(
                 "Warning: there is no GPU or TPU, so this budget trains only a very small model. "
@@ -155,11 +153,11 @@ class Speedrun:
         self.state, self.plan = state, state.plan
         logger.info(self.plan.format_summary())
         if (stage := self._find_next_stage()) in STAGES[:3]:
-            hardware.check_disk_space(settings, self.plan, directory, stage)
+            hardware.check_disk_space(settings, self.plan, self.directory, stage)
         if is_new:
             check_task_data(settings, self.plan.tasks)
             state.seconds["planning"] = round(time.monotonic() - start_time, 1)
-            state.save_json(directory)
+            state.save_json(location)
 
     def _find_next_stage(self) -> str:
         tasks = list_tasks(self.settings, self.plan)
@@ -172,22 +170,23 @@ class Speedrun:
             return math.inf
         return self.start_time + parse_duration(self.settings.time_limit) - time.monotonic()
 
-    def _get_run_directories(self, stage: str) -> tuple[Path, Path | None]:
+    def _get_run_directories(self, stage: str) -> tuple[mirror.Location, Path | None]:
         """Returns a training stage's `out` and `scratch`."""
         name = f"{stage}_{self.state.run_id}"  # Speedruns may share `scratch`.
         scratch = self.settings.scratch and Path(self.settings.scratch).expanduser() / name
-        return self.base_directory if stage == "pretraining" else self.directory, scratch
+        base_location = self.location / layout.SPEEDRUN_BASE_DIRECTORY
+        return base_location if stage == "pretraining" else self.location, scratch
 
     def _list_checkpoint_directories(self, stage: str) -> list[Path]:
         if stage not in STAGES[1:3]:
             return []
         output_directory, scratch = self._get_run_directories(stage)
-        return [output_directory / "checkpoints", *filter(None, [scratch])]
+        return [output_directory.path / layout.CHECKPOINTS_DIRECTORY, *filter(None, [scratch])]
 
     def _read_saved_seconds(self, stage: str) -> float:
         """Returns the time of the work that `stage` has stored. Lost work does not count."""
-        checkpoint = storage.find_latest_checkpoint(self._list_checkpoint_directories(stage))
-        default_seconds = read_marker(checkpoint)["seconds"] if checkpoint else 0.0
+        checkpoint = layout.find_latest_checkpoint(self._list_checkpoint_directories(stage))
+        default_seconds = layout.read_marker(checkpoint)["seconds"] if checkpoint else 0.0
         return self.state.seconds.get(stage, default_seconds)
 
     def _estimate_min_seconds(self, stage: str) -> float:
@@ -214,14 +213,14 @@ class Speedrun:
             if not functions[STAGES.index(stage)]():
                 break
             self.state.seconds[stage] = round(time.monotonic() - self._stage_start_time, 1)
-            self.state.save_json(self.directory)
+            self.state.save_json(self.location)
             has_progressed = True
             gc.collect()  # frees the stage's device memory
         if stage != "finished":
             logger.info(f"Stopped at time_limit, in {stage}. Repeat the call to continue.")
         if has_progressed or stage != "finished":
             report.write_report(self.directory)
-            mirror.upload_directory(self.directory)
+            self.location.upload_changes()
         return self._build_summary(stage)
 
     def _delete_completed_checkpoints(self) -> None:
@@ -259,8 +258,7 @@ class Speedrun:
         seconds = self.settings.budget_seconds - sum(self.state.seconds.values()) - reserved_seconds
         finish_in = max(seconds, min_seconds) - (time.monotonic() - self._stage_start_time)
         # A run sets time aside for saving, which the plan has estimated from the model's size.
-        reserved_seconds = min(RESERVED_FRACTION * finish_in, MAX_RESERVED_SECONDS)
-        finish_in += reserved_seconds - self.plan.estimate_save_seconds()
+        finish_in += get_reserved_seconds(finish_in) - self.plan.estimate_save_seconds()
         time_limit = self._get_remaining_limit()
         validation_count = int(VALIDATION_FRACTION * self.plan.tokens / self.plan.eval_tokens)
         validation_count = min(max(validation_count, 1), MAX_VALIDATION_COUNT)
@@ -268,8 +266,8 @@ class Speedrun:
         return hardware.get_step_flags(self.settings) | {
             "out": output_directory,
             "scratch": scratch,
-            "finish_in": f"{max(finish_in, 0):.1f}s",
-            "time_limit": f"{max(time_limit, 0):.1f}s" if math.isfinite(time_limit) else None,
+            "finish_in": round(max(finish_in, 0), 1),
+            "time_limit": round(max(time_limit, 0), 1) if math.isfinite(time_limit) else None,
             "save_interval": self.settings.save_interval,
             "seed": self.settings.seed,
             "eval_every": max(self.plan.steps // validation_count, 1),
@@ -355,9 +353,9 @@ class Speedrun:
     def _build_summary(self, stage: str) -> dict[str, Any]:
         summary: dict[str, Any] = {"finished": stage == "finished", "stage": stage}
         runs = {"pretraining_val_bpb": self.base_directory, "val_bpb": self.directory}
-        if any((directory / "metrics.jsonl").exists() for directory in runs.values()):
-            summary["model"] = mirror.format_path(self.directory)
-        summary["report"] = mirror.format_path(self.directory / "report.html")
+        if any((directory / layout.METRICS_FILE).exists() for directory in runs.values()):
+            summary["model"] = str(self.location)
+        summary["report"] = str(self.location / layout.REPORT_FILE)
         for name, directory in runs.items():
             if scores := [r["val_bpb"] for r in report.read_records(directory) if "val_bpb" in r]:
                 summary[name] = scores[-1]

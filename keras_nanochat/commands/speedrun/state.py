@@ -2,28 +2,25 @@
 
 import dataclasses
 import json
-import shutil
 import uuid
 from pathlib import Path
 from typing import Any
 
 from keras_nanochat.commands.speedrun.inputs import DEFAULT_CHAT_DATA, SpeedrunInputs
 from keras_nanochat.commands.speedrun.plan import SpeedrunPlan
-from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.run_store import fingerprint, mirror, run_files
+from keras_nanochat.run_store import fingerprint, layout
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
-from keras_nanochat.utils.files import check_disk_space, write_atomically
+from keras_nanochat.run_store.mirror import Location
+from keras_nanochat.utils.files import delete_path, write_atomically
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 FORMAT_VERSION = 2
 TOKENIZER_DIRECTORY = "tokenizer"
-# Everything that a speedrun writes, besides the fine-tuning run's `run_files.RUN_ENTRIES`.
+# Everything that a speedrun writes. Its own directory is also that of the fine-tuning run.
 SPEEDRUN_ENTRIES = (
-    SPEEDRUN_FILE,
-    SPEEDRUN_BASE_DIRECTORY,
-    TOKENIZER_DIRECTORY,
-    "checkpoints",
+    *(SPEEDRUN_FILE, SPEEDRUN_BASE_DIRECTORY, TOKENIZER_DIRECTORY),
+    *(layout.CHECKPOINTS_DIRECTORY, *layout.RUN_ENTRIES),
 )
 
 
@@ -50,13 +47,13 @@ class SpeedrunState:
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     is_copying: bool = False
 
-    def save_json(self, directory: Path) -> None:
-        """Writes `speedrun.json`, and uploads all changes if `directory` mirrors a bucket."""
-        mirror.upload_directory(directory)  # before the state that refers to these files
+    def save_json(self, location: Location) -> None:
+        """Writes `speedrun.json`, and uploads all changes if `location` is in a bucket."""
+        location.upload_changes()  # before the state that refers to these files
         contents = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        with write_atomically(directory / SPEEDRUN_FILE) as temporary_path:
+        with write_atomically(location.path / SPEEDRUN_FILE) as temporary_path:
             temporary_path.write_text(json.dumps(contents, indent=2))
-        mirror.upload_directory(directory)
+        location.upload_changes()
 
 
 def _migrate_format_1(contents: dict[str, Any]) -> None:
@@ -92,57 +89,44 @@ def read_state(directory: Path) -> SpeedrunState | None:
     )
 
 
-def copy_speedrun(source: Path, target: Path, state: SpeedrunState) -> None:
-    """Copies a speedrun's files without their permissions, since `source` may be read-only."""
-    logger.info(f"Copying the speedrun in {mirror.format_path(source)}.")
-    entries = {*SPEEDRUN_ENTRIES, *run_files.RUN_ENTRIES} - {SPEEDRUN_FILE}
-    names = [
-        path.relative_to(source)
-        for entry in sorted(entries)
-        for path in (source / entry, *(source / entry).rglob("*"))
-        if path.is_file()
-    ]
-    names = [n for n in names if not any(p.endswith((".lock", ".partial")) for p in n.parts)]
-    required_bytes = sum((source / name).stat().st_size for name in names)
-    required_bytes -= sum((target / n).stat().st_size for n in names if (target / n).exists())
-    hint = "Free disk space, or use another out."
-    check_disk_space(target, required_bytes, f"Copying {source}", hint)
+def copy_speedrun(source: Location, target: Location, state: SpeedrunState) -> None:
+    """Copies a speedrun's files, and marks `target` as incomplete until all are there."""
+    logger.info(f"Copying the speedrun in {source}.")
     dataclasses.replace(state, is_copying=True).save_json(target)
-    for name in names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source / name, target / name)
+    names = sorted(set(SPEEDRUN_ENTRIES) - {SPEEDRUN_FILE})
+    for name in names:  # An interrupted copy may have left part of one.
+        delete_path(target.path / name)
+    layout.copy_entries(source.path, target.path, names)
     state.save_json(target)
 
 
 def open_state(
-    settings: SpeedrunSettings, inputs: SpeedrunInputs, directory: Path
+    inputs: SpeedrunInputs, out: Location, source: Location | None = None
 ) -> SpeedrunState | None:
-    """Returns the state in `directory`, after copying `resume_from` there if that is needed."""
-    source = mirror.get_local_path(settings.resume_from) if settings.resume_from else None
-    source_state = read_state(source) if source else None
-    if (state := read_state(directory)) is None:
-        run_files.reject_existing_entries(directory, [*SPEEDRUN_ENTRIES, *run_files.RUN_ENTRIES])
+    """Returns the state in `out`, after copying `source`, which is `resume_from`, if needed."""
+    source_state = read_state(source.path) if source else None
+    if (state := read_state(out.path)) is None:
+        out.reject_existing_entries(SPEEDRUN_ENTRIES)
     else:
-        fingerprint.check_resume_config(state.identity, inputs.identity, settings.out)
+        fingerprint.check_fingerprint(state.identity, inputs.identity, out)
         if source_state and source_state.run_id != state.run_id:
             raise ValueError(
-                f"out={settings.out} holds another speedrun than resume_from="
-                f"{settings.resume_from}. Use a new out, or omit resume_from to continue that one."
+                f"out={out} holds another speedrun than resume_from="
+                f"{source}. Use a new out, or omit resume_from to continue that one."
             )
         if not state.is_copying:
             if source:
-                logger.info(f"{settings.out} already holds this speedrun, so it continues there.")
+                logger.info(f"{out} already holds this speedrun, so it continues there.")
             return state
     if source is None:
         if state:
-            raise ValueError(f"{settings.out} is an incomplete copy. Pass resume_from again.")
+            raise ValueError(f"{out} is an incomplete copy. Pass resume_from again.")
         return None
     if source_state is None or source_state.is_copying:
         raise FileNotFoundError(
-            f"There is no complete speedrun in {settings.resume_from}. Set resume_from to the "
+            f"There is no complete speedrun in {source}. Set resume_from to the "
             "directory that holds speedrun.json, or omit it to start a new speedrun."
         )
-    location = mirror.format_path(source)
-    fingerprint.check_resume_config(source_state.identity, inputs.identity, location)
-    copy_speedrun(source, directory, source_state)
+    fingerprint.check_fingerprint(source_state.identity, inputs.identity, source)
+    copy_speedrun(source, out, source_state)
     return source_state

@@ -51,7 +51,7 @@ class EvalSettings:
     model_parallel: int = 1
 
     def __post_init__(self) -> None:
-        check_field_ranges(self, "eval_tokens num_samples", 1)
-        check_field_ranges(self, "max_new_tokens temperature top_k seed", 0)
+        check_field_ranges(self, ["eval_tokens", "num_samples"], 1)
+        check_field_ranges(self, ["max_new_tokens", "temperature", "top_k", "seed"], 0)
         if self.max_per_task != -1:
             check_range("max_per_task", self.max_per_task, 1)

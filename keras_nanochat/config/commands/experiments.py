@@ -107,7 +107,8 @@ class SweepSettings(PretrainSettings):
 
 
 def _get_flag_type(name: str) -> object:
-    types = {field.name: field.type for field in dataclasses.fields(PretrainSettings)}
+    types = typing.get_type_hints(PretrainSettings)
+    types = {field.name: types[field.name] for field in dataclasses.fields(PretrainSettings)}
     if name in SWEEP_WIDE_FLAGS:
         raise ValueError(f"{name} cannot vary within a sweep. For several seeds, use `seeds`.")
     if name not in (*types, *PYTHON_ARGUMENTS):

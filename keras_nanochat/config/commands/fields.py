@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from keras_nanochat.utils.integers import check_range
@@ -9,6 +10,8 @@ from keras_nanochat.utils.integers import check_range
 
 def parse_duration(duration: str | float) -> float:
     """Returns the seconds in a duration such as "8h30m", "90s" or 90."""
+    if isinstance(duration, int | float) and duration >= 0:
+        return duration
     decimal = r"(\d+(?:\.\d+)?)"
     match = re.fullmatch(f"(?:{decimal}h)?(?:{decimal}m)?(?:{decimal}s?)?", str(duration))
     if not match or not any(match.groups()):
@@ -19,18 +22,20 @@ def parse_duration(duration: str | float) -> float:
 def format_duration(seconds: float) -> str:
     """Returns a duration in the form that `parse_duration` reads, such as "8h30m" or "1m5s"."""
     minutes, seconds = divmod(round(seconds), 60)
-    parts = zip((*divmod(minutes, 60), seconds * (minutes < 60)), "hms", strict=True)
-    return "".join(f"{count}{unit}" for count, unit in parts if count) or "0s"
+    hours, minutes = divmod(minutes, 60)
+    counts = {"h": hours, "m": minutes, "s": 0 if hours else seconds}
+    return "".join(f"{count}{unit}" for unit, count in counts.items() if count) or "0s"
 
 
 def check_field_ranges(
-    settings: object, names: str, minimum: float, maximum: float = math.inf
+    settings: object, names: Iterable[str], minimum: float, maximum: float = math.inf
 ) -> None:
-    """Checks the range of each field in the space-separated `names`, unless it is None."""
-    for name, value in select_fields(settings, names).items():
+    """Checks the range of each field in `names`, unless it is None."""
+    for name, value in select_fields(settings, *names).items():
         if value is not None:
             check_range(name, value, minimum, maximum)
 
 
-def select_fields(settings: object, names: str) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in names.split()}
+def select_fields(settings: object, *names: str) -> dict[str, Any]:
+    """Returns the fields `names` of `settings`."""
+    return {name: getattr(settings, name) for name in names}

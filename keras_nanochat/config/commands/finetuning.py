@@ -9,6 +9,9 @@ from keras_nanochat.config.commands.fields import check_field_ranges, select_fie
 from keras_nanochat.config.commands.run import RunSettings
 from keras_nanochat.config.recipe import FINETUNING_LR_FRAC
 
+LEARNING_RATE_FLAGS = ("embedding_lr", "unembedding_lr", "matrix_lr")
+SCHEDULE_FLAGS = ("warmup_ratio", "warmdown_ratio", "final_lr_frac")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FinetuningSettings(RunSettings):
@@ -29,8 +32,10 @@ class FinetuningSettings(RunSettings):
     skip_invalid: bool = False
 
     def __post_init__(self) -> None:
-        check_field_ranges(self, "num_epochs" + " num_iterations" * (self.num_iterations != -1), 1)
-        check_field_ranges(self, "seed embedding_lr unembedding_lr matrix_lr init_lr_frac", 0)
+        check_field_ranges(self, ["num_epochs"], 1)
+        check_field_ranges(self, ["seed", *LEARNING_RATE_FLAGS, "init_lr_frac"], 0)
+        if self.num_iterations != -1:
+            check_field_ranges(self, ["num_iterations"], 1)
 
     def compute_total_steps(self, steps_per_epoch: int) -> int:
         """Returns `num_iterations` if it is set, or else the steps in `num_epochs` epochs."""
@@ -38,12 +43,12 @@ class FinetuningSettings(RunSettings):
 
     def get_learning_rates(self) -> dict[str, Any]:
         """Returns the learning rate flags that are set, by their `Recipe` field names."""
-        learning_rates = select_fields(self, "embedding_lr unembedding_lr matrix_lr")
+        learning_rates = select_fields(self, *LEARNING_RATE_FLAGS)
         return {name: value for name, value in learning_rates.items() if value is not None}
 
-    def _build_resume_config(self, names: str) -> dict[str, Any]:
-        common = "num_epochs num_iterations seed embedding_lr unembedding_lr matrix_lr init_lr_frac"
-        return select_fields(self, f"stage {common} {names}")
+    def get_fingerprint(self) -> dict[str, Any]:
+        names = ("stage", "num_epochs", "num_iterations", "seed", "init_lr_frac")
+        return select_fields(self, *names, *LEARNING_RATE_FLAGS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,13 +108,13 @@ class SFTSettings(FinetuningSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field_ranges(self, "max_seq_len total_batch_size", 1)
-        check_field_ranges(self, "mmlu_epochs gsm8k_epochs lora_rank", 0)
-        check_field_ranges(self, "warmup_ratio warmdown_ratio final_lr_frac", 0, 1)
+        check_field_ranges(self, ["max_seq_len", "total_batch_size"], 1)
+        check_field_ranges(self, ["mmlu_epochs", "gsm8k_epochs", "lora_rank"], 0)
+        check_field_ranges(self, SCHEDULE_FLAGS, 0, 1)
 
-    def get_resume_config(self) -> dict[str, Any]:
-        names = "max_seq_len total_batch_size load_optimizer lora_rank"
-        return self._build_resume_config(f"{names} warmup_ratio warmdown_ratio final_lr_frac")
+    def get_fingerprint(self) -> dict[str, Any]:
+        names = ("max_seq_len", "total_batch_size", "load_optimizer", "lora_rank")
+        return super().get_fingerprint() | select_fields(self, *names, *SCHEDULE_FLAGS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,8 +156,9 @@ class RLSettings(FinetuningSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field_ranges(self, "examples_per_step max_new_tokens eval_examples eval_samples", 1)
-        check_field_ranges(self, "temperature top_k", 0)
+        check_field_ranges(self, ["examples_per_step", "max_new_tokens"], 1)
+        check_field_ranges(self, ["eval_examples", "eval_samples"], 1)
+        check_field_ranges(self, ["temperature", "top_k"], 0)
         if self.num_samples < 2 or self.temperature == 0 or self.top_k == 1:
             raise ValueError(
                 "RL needs differing samples: num_samples >= 2, temperature > 0 and top_k != 1. "
@@ -163,6 +169,7 @@ class RLSettings(FinetuningSettings):
         """Returns the number of training steps in an epoch. The last one wraps around."""
         return -(-problem_count // self.examples_per_step)
 
-    def get_resume_config(self) -> dict[str, Any]:
-        sampling = "num_samples max_new_tokens temperature top_k"
-        return self._build_resume_config(f"examples_per_step weight_decay {sampling}")
+    def get_fingerprint(self) -> dict[str, Any]:
+        sampling = select_fields(self, "num_samples", "max_new_tokens", "temperature", "top_k")
+        training = select_fields(self, "examples_per_step", "weight_decay")
+        return super().get_fingerprint() | training | sampling

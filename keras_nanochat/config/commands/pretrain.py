@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from keras_nanochat.config.commands.fields import check_field_ranges, select_fields
-from keras_nanochat.config.commands.model import ModelSettings
+from keras_nanochat.config.commands.model import MODEL_DEFAULTS, ModelSettings
 from keras_nanochat.config.commands.run import RunSettings
 
 CONTINUED_LR_FRAC = 0.3
@@ -52,7 +52,7 @@ class PretrainSettings(RunSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field_ranges(self, "init_lr_frac", 0)
+        check_field_ranges(self, ["init_lr_frac"], 0)
         if self.model is None and (self.model_step, self.init_lr_frac) != (None, None):
             raise ValueError("model_step and init_lr_frac need `model`, the model to continue.")
         if self.model is not None and self.tokenizer is not None:
@@ -60,10 +60,13 @@ class PretrainSettings(RunSettings, ModelSettings):
         if self.model is not None and self.backbone is not None:
             raise ValueError(f"model={self.model!r} has its own class. Leave backbone unset.")
 
-    def get_resume_config(self) -> dict[str, Any]:
-        names = "depth head_dim max_seq_len window_pattern vocab_size packing seed init_lr_frac"
-        config = dataclasses.asdict(self.build_recipe()) | select_fields(self, names)
-        return config | {"architecture flags": self.get_changed_architecture_flags() or None}
+    def get_fingerprint(self) -> dict[str, Any]:
+        sizes = select_fields(self, "depth", "head_dim", "max_seq_len", "vocab_size")
+        others = select_fields(self, "window_pattern", "packing", "seed", "init_lr_frac")
+        architecture = self.get_architecture_flags().items()
+        changes = {name: value for name, value in architecture if value != MODEL_DEFAULTS[name]}
+        recipe = dataclasses.asdict(self.build_recipe())
+        return recipe | sizes | others | {"architecture flags": changes or None}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

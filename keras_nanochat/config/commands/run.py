@@ -1,8 +1,6 @@
 """The flags that all training commands share."""
 
 import dataclasses
-import functools
-import time
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -48,11 +46,6 @@ class RunSettings(StepSettings):
     num_processes: int | None = None
     process_id: int | None = None
 
-    @functools.cached_property
-    def start_time(self) -> float:
-        """The time of the first access, from which `time_limit` and `finish_in` count."""
-        return time.monotonic()
-
-    def get_resume_config(self) -> dict[str, Any]:
+    def get_fingerprint(self) -> dict[str, Any]:
         """Returns the flags that determine a run's result, and so must not change on resume."""
         raise NotImplementedError

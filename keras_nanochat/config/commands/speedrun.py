@@ -60,8 +60,8 @@ class SpeedrunSettings(StepSettings):
     num_devices: int | None = None
 
     def __post_init__(self) -> None:
-        check_field_ranges(self, "depth num_devices", 1)
-        check_field_ranges(self, "seed max_output_gb", 0)
+        check_field_ranges(self, ["depth", "num_devices"], 1)
+        check_field_ranges(self, ["seed", "max_output_gb"], 0)
         for duration in (self.save_interval, self.time_limit):
             parse_duration(duration or 0)
         if self.budget_seconds < MIN_BUDGET_SECONDS:

@@ -17,6 +17,7 @@ from keras_nanochat.data.discovery.data_files import (
     get_path_components,
 )
 from keras_nanochat.data.readers.files import find_files, get_uncompressed_size
+from keras_nanochat.run_store.layout import SPLITS_FILE
 from keras_nanochat.utils.files import write_atomically
 
 SPLIT_BY_WORD = {
@@ -32,7 +33,6 @@ LABEL_PRECEDENCE = ("test", "validation", "train", "ambiguous")
 MAX_AMBIGUOUS_FRACTION = 0.2
 HOLDOUT_FRACTION = 0.05
 MAX_HOLDOUT_RECORDS = 2000
-SPLITS_FILE = "splits.json"
 # A content hash, or an index as in `-00000`, `-of-00008`, `_part3` and `7`.
 _SHARD_SUFFIX = r"(?>[-_.][0-9a-f]{8,}(?![a-z])|(?:[-_. ]+(?:of|part|shard|chunk))?[-_. ]*\d+)"
 

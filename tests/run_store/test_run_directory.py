@@ -12,13 +12,14 @@ from helpers import (
     LossRecorder,
     assert_same_weights,
     build_tiny_lm,
+    generate_conversations,
     generate_stories,
     generate_token_ids,
     to_numpy,
 )
 
 import keras_nanochat as kn
-from keras_nanochat.run_store import fingerprint, storage
+from keras_nanochat.run_store import fingerprint
 
 pytestmark = pytest.mark.one_backend
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
@@ -34,47 +35,6 @@ def write_file(path, text="the user's own"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
     return path
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "settings.json",
-        "metrics.jsonl",
-        "report.html",
-        "scores.json",
-        "splits.json",
-        "vocabulary.tiktoken",
-        "model/weights.bin",
-        "model.partial/weights.bin",
-    ],
-)
-def test_foreign_file_in_out_is_rejected_and_kept(corpus, tmp_path, name):
-    write_file(tmp_path / name, '{"versions": {"other": "1"}}')
-    before = read_files(tmp_path)
-    with pytest.raises(
-        FileExistsError, match=f"holds {name.split('/')[0]}, which this run did not"
-    ):
-        kn.pretrain(corpus, tmp_path, **FLAGS)
-    assert read_files(tmp_path) == before
-
-
-def test_pruning_deletes_only_entries_that_a_save_wrote(tmp_path):
-    shutil.copytree(RELEASE_DIRECTORY / "sft" / "checkpoints", tmp_path, dirs_exist_ok=True)
-    write_file(tmp_path / "step_00000001" / "files" / "metrics.jsonl")  # a killed save
-    write_file(tmp_path / "step_00000001" / "state.orbax-checkpoint-tmp" / "data")
-    kept_paths = {
-        write_file(tmp_path / "step_00000003" / "notes.txt"),
-        write_file(tmp_path / "step_00001000" / "state" / "another_librarys_array"),
-        write_file(tmp_path / "step_00002000" / "run.json", "{}"),
-        write_file(tmp_path / "step_00003000"),
-    }
-    assert storage.find_latest_checkpoint([tmp_path]).name == "step_00000003"
-    storage.prune_checkpoints(tmp_path, keep=None)
-    assert read_files(tmp_path).keys() == kept_paths
-    storage.check_step_directories(tmp_path, range(4, 1000))
-    with pytest.raises(FileExistsError, match="step_00001000 is not a checkpoint"):
-        storage.check_step_directories(tmp_path, range(4, 1001))
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +65,7 @@ def test_finished_run_accepts_copies_of_its_inputs(finished_run, tmp_path):
         ({"tokenizer": "nanochat_demo"}, "tokenizer identity was"),
         ({"tokenizer": None}, "tokenizer identity was"),
         ({"streams": 2}, "streams was 1 and is 2"),
-        ({"loss": "sparse_categorical_crossentropy"}, "loss argument was None"),
+        ({"loss": "sparse_categorical_crossentropy"}, "loss code was None"),
         ({"tokenizer": None, "model": "nanochat_demo", "depth": 3}, "model was None"),
     ],
 )
@@ -127,7 +87,9 @@ def test_finished_run_of_release_0_2_0_rejects_another_tokenizer(finished_run, t
     directory, flags, _ = finished_run
     run = shutil.copytree(directory / "run", tmp_path / "run")
     saved = json.loads((path := run / "model" / "training.json").read_text())
-    path.write_text(json.dumps({k: v for k, v in saved.items() if not k.endswith(" identity")}))
+    new_suffixes = (" identity", " code", fingerprint.VERSION_KEY)
+    path.write_text(json.dumps({k: v for k, v in saved.items() if not k.endswith(new_suffixes)}))
+    flags = flags | {"scale_smear_lr": True}
     assert kn.pretrain(directory / "corpus.txt", run, **flags)["finished"]
     with pytest.raises(ValueError, match="tokenizer was"):
         kn.pretrain(directory / "corpus.txt", run, **flags | {"tokenizer": "nanochat_demo"})
@@ -190,9 +152,17 @@ def test_finished_run_rejects_another_untrained_model(corpus, tmp_path):
         kn.pretrain(corpus, tmp_path / "run", model=str(tmp_path / "second"), **flags)
 
 
-def test_fields_that_a_stored_run_lacks_compare_as_their_defaults(tmp_path):
-    fingerprint.check_resume_config({}, {"warmup_steps": 40, "data identity": "a"}, tmp_path)
-    with pytest.raises(ValueError, match="warmup_steps was 40 and is 0"):
-        fingerprint.check_resume_config({}, {"warmup_steps": 0}, tmp_path)
-    with pytest.raises(ValueError, match="read them into other batches"):
-        fingerprint.check_resume_config({"data": "a"}, {"data": "b"}, tmp_path)
+def test_pretrain_copies_its_optimizer_and_sft_starts_another(corpus, tmp_path, capsys):
+    groups = [kn.ParameterGroup("feedforward_output/kernel", "scalar_lr", 0.1)]
+    optimizer = kn.MuonAdamW(schedule=kn.Schedule(steps=2), parameter_groups=groups)
+    config, flags = optimizer.get_config(), FLAGS | {"optimizer": optimizer}
+    assert not kn.pretrain(corpus, tmp_path / "base", **flags, time_limit=0)["finished"]
+    assert kn.pretrain(corpus, tmp_path / "base", **flags)["finished"]
+    assert optimizer.get_config() == config and not optimizer.built
+    with pytest.raises(ValueError, match="optimizer code was"):
+        kn.pretrain(corpus, tmp_path / "base", **flags | {"optimizer": kn.MuonAdamW(0.5)})
+    flags = {"num_iterations": 1, "eval_every": -1, "sample_every": -1, "total_batch_size": 64}
+    assert kn.sft(tmp_path / "base", tmp_path / "sft", generate_conversations(8), **flags)[
+        "finished"
+    ]
+    assert "zero state, because that run had another optimizer" in capsys.readouterr().err

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -27,7 +28,7 @@ from helpers import (
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.config.commands.fields import parse_duration
-from keras_nanochat.run_store import storage
+from keras_nanochat.run_store import layout, storage
 
 
 class StepActionCallback(kn.UpdateCallback):
@@ -44,6 +45,10 @@ class StepActionCallback(kn.UpdateCallback):
 
 def raise_crash():
     raise RuntimeError("crash")
+
+
+def list_steps(directory):
+    return sorted(int(path.name.removeprefix("step_")) for path in directory.glob("step_*"))
 
 
 def make_signal_sender(signal_number):
@@ -76,7 +81,7 @@ def test_resume_is_exact_after_time_limit_signals_and_crash(corpus, tmp_path, pa
         run_invocation(StepActionCallback(5, make_signal_sender(signal.SIGTERM)))
     with pytest.raises(RuntimeError, match="crash"):
         run_invocation(StepActionCallback(10, raise_crash), save_interval=0)
-    assert [path.name for path in tmp_path.glob("step_*")] == ["step_00000009"]
+    assert list_steps(tmp_path) == [8, 9]
     assert_same_weights(uninterrupted, run_invocation())
     assert_same_weights(uninterrupted, run_invocation())
     assert losses.values == expected.values
@@ -116,7 +121,7 @@ def test_full_disk_preserves_previous_checkpoint(corpus, tmp_path, monkeypatch):
             )
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [path.name for path in tmp_path.glob("step_*")] == ["step_00000002"]
+    assert list_steps(tmp_path) == [2]
     with monkeypatch.context() as patch, pytest.raises(OSError, match="GB free"):
         usage = shutil.disk_usage(tmp_path)._replace(free=1000)
         patch.setattr(shutil, "disk_usage", lambda path: usage)
@@ -125,14 +130,27 @@ def test_full_disk_preserves_previous_checkpoint(corpus, tmp_path, monkeypatch):
 
 
 @pytest.mark.one_backend
-def test_resume_with_scratch_needs_space_for_one_checkpoint_in_out(corpus, tmp_path, monkeypatch):
-    out, scratch = tmp_path / "out", tmp_path / "scratch"
-    fit_on_corpus(corpus, kn.Checkpoint(out, scratch=scratch, time_limit=0))
+def test_out_has_the_latest_checkpoint_after_an_error(corpus, tmp_path, monkeypatch, capsys):
+    out, scratch, losses = tmp_path / "out", tmp_path / "scratch", LossRecorder()
+    with pytest.raises(RuntimeError, match="crash"):
+        crash = StepActionCallback(6, raise_crash)
+        fit_on_corpus(corpus, losses, crash, kn.Checkpoint(out, scratch=scratch, save_every=2))
+    assert (list_steps(out), list_steps(scratch)) == ([4], [2, 4])
+
+    checkpoint_bytes = storage.get_checkpoint_bytes(out)
+    # Drive has uploaded only the small files of the latest checkpoint, and `out` is nearly full.
+    (out / "step_00000004").rename(tmp_path / "copy")
+    (scratch / "step_00000002").rename(out / "step_00000002")
+    assert layout.is_intact(tmp_path / "copy")
+    files = filter(Path.is_file, scratch.glob("step_00000004/state/**/d/*"))
+    max(files, key=lambda path: path.stat().st_size).write_bytes(b"")
     usage = shutil.disk_usage(tmp_path)
-    limited_usage = usage._replace(free=0.75 * storage.get_checkpoint_bytes(out))
+    limited_usage = usage._replace(free=0.75 * checkpoint_bytes)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: limited_usage if path == out else usage)
-    checkpoint = kn.Checkpoint(out, scratch=scratch)
-    fit_on_corpus(corpus, checkpoint)
+    checkpoint, resumed_losses = kn.Checkpoint(out, scratch=scratch), LossRecorder()
+    fit_on_corpus(corpus, resumed_losses, checkpoint)
+    assert "step_00000004 has missing or truncated files" in capsys.readouterr().err
+    assert resumed_losses.values[:4] == losses.values[2:]
     assert checkpoint.find_latest_checkpoint() == scratch / "step_00000012"
 
 
@@ -183,6 +201,7 @@ def test_pretrain_resumes_rejects_changes_and_never_overwrites(corpus, tmp_path)
     assert summary["finished"] and read_file_contents(first) == before
     assert [record["step"] for record in read_jsonl(second / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
     assert not list(second.glob("checkpoints/step_*"))
+    assert all(record["step_seconds"] > 0 for record in read_jsonl(second / "metrics.jsonl"))
 
     before = read_file_contents(second)
     assert kn.pretrain(corpus, second, **settings)["loss"] == summary["loss"]
@@ -239,7 +258,7 @@ def test_resume_is_exact_after_ten_sigkills(corpus, tmp_path, monkeypatch):
 
     def has_incomplete_checkpoint(after):
         steps = [p for p in run.glob("checkpoints/step_*") if int(p.name[5:]) > after]
-        return any(not (path / storage.MARKER_FILE).exists() for path in steps)
+        return any(not (path / layout.MARKER_FILE).exists() for path in steps)
 
     kills_during_save = 0
     for kill_index in range(10):
