@@ -118,11 +118,11 @@ def test_links_resolve():
 
 
 def test_readme_verdicts_match_porting_guide():
-    guide = (ROOT / "docs" / "porting.md").read_text()
+    guide = (ROOT / "docs" / "lab.md").read_text()
     rows = re.findall(r"^\| (`\w+`) \|.*\| (.*) \| (.*) \|$", PAGES[0].read_text(), re.MULTILINE)
     assert len(rows) > 5
     for name, jax, xla in rows:
-        assert re.search(rf"\| {name} \|[^|]*\|[^|]*\| {jax}[^|]*\| {xla}", guide), name
+        assert re.search(rf"\| {name} \|[^|]*\| {jax}[^|]*\| {xla}", guide), name
 
 
 def test_public_names_and_flags_are_documented():

@@ -12,9 +12,9 @@ from keras_nanochat.config.commands.portability import (
     PortSettings,
 )
 from keras_nanochat.portability import diff, lab, port
-from keras_nanochat.portability.comparison import formatting
+from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.experiments import report
-from keras_nanochat.portability.source import checker, parsing
+from keras_nanochat.portability.source import checker
 from keras_nanochat.utils.logging import logger
 
 
@@ -35,12 +35,12 @@ def _run_lab(as_json: bool, name: str | None, torch_xla: str | None, write: Path
 
 def _run_diff(as_json: bool, **flags: Any) -> int:
     results = diff(**flags)
-    print(json.dumps(results) if as_json else formatting.format_report(results))
+    print(json.dumps(results) if as_json else errors.format_report(results))
     return int(not results["ok"])
 
 
 def _print_finding(finding: Mapping[str, Any]) -> None:
-    location = parsing.format_location(finding["path"], finding.get("cell"), finding["line"])
+    location = checker.format_location(finding["path"], finding.get("cell"), finding["line"])
     print(f"{location}: {finding['problem']}\n    Fix: {finding['fix']}")
     print(f"    See: keras-nanochat lab {finding['experiment']}")
 
@@ -61,7 +61,7 @@ def _run_port(as_json: bool, **flags: Any) -> int:
 
 
 def _run_check(as_json: bool, path: Path) -> int:
-    files = parsing.find_source_files(path.expanduser())
+    files = checker.find_source_files(path.expanduser())
     findings, read_errors = checker.scan_files(files)
     if as_json:
         print(json.dumps(findings))

@@ -118,5 +118,6 @@ def _describe_changes(before: dict[str, str], after: dict[str, str]) -> str:
 
 
 def _join_truncated(items: list[str], separator: str) -> str:
-    overflow = [f"and {len(items) - MAX_ITEMS_SHOWN} more"] * (len(items) > MAX_ITEMS_SHOWN)
-    return separator.join(items[:MAX_ITEMS_SHOWN] + overflow)
+    if len(items) > MAX_ITEMS_SHOWN:
+        items = [*items[:MAX_ITEMS_SHOWN], f"and {len(items) - MAX_ITEMS_SHOWN} more"]
+    return separator.join(items)

@@ -9,7 +9,7 @@ from helpers import REFERENCE_DIRECTORY, UPSTREAM_CHECKPOINT, run_cli
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.portability import assert_same, diff
-from keras_nanochat.portability.comparison import errors, formatting, recorder
+from keras_nanochat.portability.comparison import errors, recorder
 
 pytestmark = pytest.mark.one_backend
 PRESETS = sorted(path.parent for path in Path(__file__).parents[2].glob("presets/*/preset.json"))
@@ -57,20 +57,20 @@ def models_path(tmp_path):
     return tmp_path / "models.py"
 
 
-def test_diff_reports_layer_with_output_mismatch(models_path):
-    result = run_cli(
-        "diff", "models:build_output_mismatch", "--length=8", cwd=models_path.parent, check=False
-    )
-    lines = result.stdout.splitlines()
-    assert result.returncode == 1, result.stderr
+def test_diff_reports_layer_with_output_mismatch(models_path, monkeypatch, capsys):
+    monkeypatch.chdir(models_path.parent)
+    with pytest.raises(SystemExit, match="1"):
+        main(["diff", "models:build_output_mismatch", "--length=8"])
+    lines = capsys.readouterr().out.splitlines()
     assert "is at the output of transformer_layer_1/attention: an error of 1.0e-02" in lines[-1]
     too_large = {line.split()[0]: line.endswith("too large") for line in lines if "|" in line}
     assert too_large["transformer_layer_1/attention"] and not too_large["transformer_layer_0"]
 
 
+@pytest.mark.verify
 def test_diff_supports_dropout_and_batch_normalization(models_path):
     report = diff(f"{models_path}:build_portable_model")
-    assert report["ok"], formatting.format_report(report)
+    assert report["ok"], errors.format_report(report)
     assert [len(report[kind]) for kind in ("outputs", "gradients", "steps")] == [6, 6, 6]
     assert 0 < max(row["error"] for row in report["gradients"]) < 1e-4
 
@@ -98,7 +98,7 @@ def test_compare_records_reports_first_divergence(changes, expected_text):
     report = errors.compare_records(first, second, errors.FLOAT32_TOLERANCES)
     sides = [{"backend": name, "dtype": "float32"} for name in ("torch", "jax")]
     assert report["ok"] == (not changes) and json.dumps(report, allow_nan=False)
-    assert expected_text in formatting.format_report(report | {"sides": sides, "notes": []})
+    assert expected_text in errors.format_report(report | {"sides": sides, "notes": []})
 
 
 def test_sketch_preserves_distances():
@@ -165,7 +165,7 @@ def test_diff_compares_model_instance_in_two_dtypes():
     model.compile("adam", "sparse_categorical_crossentropy")
     x = np.random.default_rng(0).standard_normal((4, 12, 3), "float32")
     report = diff(model, x, np.arange(4), dtypes=("float32", "bfloat16"))
-    assert report["ok"], formatting.format_report(report)
+    assert report["ok"], errors.format_report(report)
     assert 1e-4 < report["outputs"][0]["error"] < 1e-2
 
 
@@ -178,7 +178,7 @@ def test_diff_accepts_closure_returning_keras_hub_task():
         return keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
 
     report = diff(build_task, length=8)
-    assert report["ok"] and report["gradients"], formatting.format_report(report)
+    assert report["ok"] and report["gradients"], errors.format_report(report)
 
 
 @pytest.mark.verify
@@ -193,6 +193,6 @@ def test_presets_match_across_backends(model):
     depth = str(model).removeprefix("nanochat_d")
     num_layers = 2 if depth.isdigit() and int(depth) > 6 else None
     report = kn.portability.diff(model, num_layers=num_layers)
-    assert report["ok"], formatting.format_report(report)
+    assert report["ok"], errors.format_report(report)
     for kind in ("outputs", "gradients", "steps"):
         print(model, kind, f"{max(row['error'] for row in report[kind]):.1e}")

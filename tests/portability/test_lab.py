@@ -1,19 +1,22 @@
 import ast
+import contextlib
+import io
 import json
 import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import run_cli
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
-from keras_nanochat.portability.experiments import registry, report, runner, verdicts
+from keras_nanochat.portability.experiments import registry, report, runner
 
 pytestmark = pytest.mark.one_backend
-GUIDE_PATH = Path(__file__).parents[2] / "docs" / "porting.md"
+GUIDE_PATH = Path(__file__).parents[2] / "docs" / "lab.md"
 TORCH_XLA_PYTHON = os.environ.get("TORCH_XLA_PYTHON")
 ZERO_COUNTS = {"compilations": 0, "host_reads": 0}
 
@@ -23,7 +26,7 @@ def parse_verdicts(page, runtime_count):
     table = page.partition(report.BEGIN_MARKER)[2].partition(report.END_MARKER)[0]
     rows = (line.split(" | ") for line in table.splitlines() if line.startswith("| `"))
     return {
-        row[0].strip("|` "): [cell.split(":")[0].strip("| ") for cell in row[2 : 2 + runtime_count]]
+        row[0].strip("|` "): [cell.strip("| ") for cell in row[1 : 1 + runtime_count]]
         for row in rows
     }
 
@@ -33,8 +36,10 @@ def lab_run(tmp_path_factory):
     """The JSON results and the Markdown page of a complete CPU-only run."""
     page = tmp_path_factory.mktemp("lab") / "page.md"
     page.write_text(f"Before\n{report.BEGIN_MARKER}\nstale\n{report.END_MARKER}\nAfter\n")
-    run = run_cli("lab", "--json", "--write", page, JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="")
-    return json.loads(run.stdout), page.read_text()
+    environment = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    with mock.patch.dict(os.environ, environment), contextlib.redirect_stdout(io.StringIO()) as out:
+        main(["lab", "--json", "--write", str(page)])
+    return json.loads(out.getvalue()), page.read_text()
 
 
 def test_guide_matches_torch_and_jax_verdicts(lab_run):
@@ -95,15 +100,15 @@ def test_here_notes_reference_existing_symbols():
     ],
 )
 def test_compute_verdicts_classifies_observations(name, jax_record, verdict, claim_holds):
-    actual = verdicts.compute_verdicts(
+    actual = runner.compute_verdicts(
         registry.find_experiment(name), {"torch": {"value": [1.0, 2.0]}, "jax": jax_record}
     )
     assert actual["runtimes"]["jax"]["verdict"] == verdict
     assert actual["claim_holds"] == claim_holds
 
 
-def test_worker_crash_does_not_affect_other_experiments(tmp_path, monkeypatch):
-    (tmp_path / "worker.py").write_text("""
+def test_worker_crash_does_not_affect_other_experiments(monkeypatch):
+    script = """
 import json, sys
 with open(sys.argv[2], "w") as file:
     print(json.dumps({"versions": {}, "platform": "cpu"}), file=file)
@@ -111,8 +116,8 @@ with open(sys.argv[2], "w") as file:
         if (sys.argv[1], name) == ("jax", "matmul"):
             sys.exit("Aborted")
         print(json.dumps({"value": name}), file=file)
-""")
-    monkeypatch.setattr(runner, "WORKER_PATH", tmp_path / "worker.py")
+"""
+    monkeypatch.setattr(runner, "WORKER_SCRIPT", script)
     experiments = kn.portability.lab()["experiments"]
     first, second, *_ = (entry["runtimes"]["jax"] for entry in experiments)
     assert (first["verdict"], first["observed"]) == ("breaks", "the process ended: Aborted")
@@ -143,7 +148,7 @@ def test_interpreter_without_torch_xla_reports_import_error():
 
 
 def test_chinese_readme_verdicts_match_the_guide():
-    translations = dict(zip(verdicts.SEVERITY, ("可迁移", "变慢", "静默偏差", "报错"), strict=True))
+    translations = dict(zip(runner.SEVERITY, ("可迁移", "变慢", "静默偏差", "报错"), strict=True))
     page = (GUIDE_PATH.parents[1] / "README.zh.md").read_text("utf-8")
     rows = re.findall(r"^\| `(\w+)` \|.*\| (.*) \| (.*) \|$", page, re.MULTILINE)
     expected = parse_verdicts(GUIDE_PATH.read_text(), 3)

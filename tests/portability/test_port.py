@@ -19,7 +19,13 @@ SCRIPT = f"""
 import json, sys
 sys.modules["tensorflow"], sys.argv = None, ["keras-nanochat"]
 from keras_nanochat.portability.tracing.worker import run_port
-print(json.dumps({{n: run_port(f"{MODELS_PATH}:build_{{n}}", {{}}) for n in {MODEL_NAMES}}}))
+reports = {{}}
+for name in {MODEL_NAMES}:
+    try:
+        reports[name] = run_port(f"{MODELS_PATH}:build_{{name}}", {{}})
+    except ValueError as error:
+        reports[name] = {{"error": str(error)}}
+print(json.dumps(reports))
 """
 
 

@@ -103,7 +103,7 @@ def wrap_step(function: Function) -> Function:
 
 
 def transfer_arrays(tree: Any) -> Any:
-    """Copies NumPy arrays to the device. Scalars go as vectors, or 0 and 1 would be compiled in."""
+    """Copies NumPy arrays to the device, scalars as vectors: XLA compiles the scalars 0 and 1 in."""
     return pytree.tree_map_only(
         np.ndarray, lambda x: keras.ops.convert_to_tensor(np.atleast_1d(x)).reshape(x.shape), tree
     )

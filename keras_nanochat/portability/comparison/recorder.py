@@ -1,8 +1,9 @@
-"""Records the outputs, gradients and optimizer steps of one side of a comparison."""
+"""Builds one side's model and batch, and records its outputs, gradients and optimizer steps."""
 
 import collections
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,13 @@ import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
-from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.portability.comparison import errors, model_setup
+from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
+from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.comparison.errors import ROUNDING_FRACTION, Sketch
+from keras_nanochat.portability.workers import import_function
+
+NOISE_STDDEV = 0.02  # for weights that are all zero
+SEED = 0
 
 
 class GradientRecorder(keras.optimizers.Optimizer):
@@ -23,9 +28,7 @@ class GradientRecorder(keras.optimizers.Optimizer):
 
     def build(self, variables: list[keras.Variable]) -> None:
         super().build(variables)
-        self.recorded_gradients = [
-            self.add_variable_from_reference(item, "gradient") for item in variables
-        ]
+        self.recorded_gradients = self.add_optimizer_variables(variables, "gradient")
 
     def update_step(
         self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor
@@ -44,19 +47,19 @@ def compute_sketch(tensor: Tensor) -> Sketch:
 
 def record_model(job: dict[str, Any], dtype: str, directory: Path, is_first_side: bool) -> dict:
     """Runs the model. The first side writes its weights and batch to `directory` for the second."""
-    model, x, y = model_setup.build_model_and_batch(job, dtype)
+    model, x, y = build_model_and_batch(job, dtype)
     is_nanochat, notes = isinstance(model, NanochatCausalLM), []
     if getattr(model, "preprocessor", None):
         model.preprocessor = None  # The batch is already tokenized.
     if x is None:
-        x = model_setup.generate_random_inputs(model, job["batch_size"], job["length"])
+        x = generate_random_inputs(model, job["batch_size"], job["length"])
     batch = _share_array(directory / "batch.npy", np.array({"batch": (x, y)}), is_first_side)
     x, y = batch.item()["batch"]
     if not all(layer.built for layer in keras_compat.flatten_layers(model)):
         model(x)
-    if is_first_side and (count := model_setup.randomize_zero_weights(model)):
+    if is_first_side and (count := randomize_zero_weights(model)):
         notes.append(f"All-zero weights randomized so that they do not mask errors: {count}.")
-    if count := model_setup.disable_random_layers(model):
+    if count := disable_random_layers(model):
         notes.append(f"Stochastic layers run in inference mode: {count}.")
     _share_weights(model, directory, is_first_side)
 
@@ -79,7 +82,7 @@ def record_model(job: dict[str, Any], dtype: str, directory: Path, is_first_side
 
     gradients, significant_masks = _record_gradients(model, x, y, options, directory, is_first_side)
     # Sort in backpropagation order, in which errors propagate.
-    trainable = model_setup.index_by_path(model.trainable_weights)
+    trainable = index_by_path(model.trainable_weights)
     order = sorted(trainable, key=lambda name: -weight_order.get(id(trainable[name]), 0))
     record["gradients"] = {name: gradients[name] for name in order}
     model.compile(optimizer=optimizer, **options)
@@ -98,7 +101,7 @@ def _record_gradients(
     model.train_on_batch(x, y)
     backends.train_step.sync_model_state(model)
     gradients, significant_masks = {}, {}
-    weights = model_setup.index_by_path(model.trainable_weights)
+    weights = index_by_path(model.trainable_weights)
     for index, (name, weight) in enumerate(sorted(weights.items())):
         gradient = keras.ops.convert_to_numpy(recorder.get_gradient(weight))
         gradients[name] = compute_sketch(gradient)
@@ -115,7 +118,7 @@ def _share_array(file: Path, value: np.ndarray, is_first_side: bool) -> np.ndarr
 
 
 def _share_weights(model: keras.Model, directory: Path, is_first_side: bool) -> None:
-    weights = dict(sorted(model_setup.index_by_path(model.weights).items()))
+    weights = dict(sorted(index_by_path(model.weights).items()))
     names = np.array(list(weights), str)
     reference_names = _share_array(directory / "names.npy", names, is_first_side)
     if unmatched_names := set(reference_names.tolist()) ^ set(weights):
@@ -143,14 +146,15 @@ def _record_outputs(model: keras.Model, x: Any) -> tuple[dict, dict[int, int], A
         for index, tensor in enumerate(tensors):
             if backends.train_step.is_concrete(tensor):  # RNN cells in JAX's scan are traced.
                 backends.train_step.sync_model_state(model)  # PyTorch/XLA defers the layer.
-                label = name + f" (call {call_counts[name]})" * (call_counts[name] > 1)
-                outputs[label + f" (output {index})" * (len(tensors) > 1)] = compute_sketch(tensor)
+                label = f"{name} (call {call_counts[name]})" if call_counts[name] > 1 else name
+                label = f"{label} (output {index})" if len(tensors) > 1 else label
+                outputs[label] = compute_sketch(tensor)
         for weight in layer.weights:
             weight_order.setdefault(id(weight), len(outputs))
         return result
 
     with contextlib.ExitStack() as stack:
-        for name, layer in model_setup.index_by_path(keras_compat.flatten_layers(model)).items():
+        for name, layer in index_by_path(keras_compat.flatten_layers(model)).items():
             wrapper = functools.partial(call_and_record, name, layer, layer.call)
             call = functools.wraps(layer.call)(wrapper)
             stack.enter_context(mock.patch.dict(vars(layer), call=call))
@@ -162,7 +166,7 @@ def _record_steps(
     model: keras.Model, x: Any, y: Any, step_count: int, significant_masks: dict
 ) -> list[dict]:
     """Returns, for each step, the loss and each weight's displacement from its initial value."""
-    weights = model_setup.index_by_path(model.trainable_weights)
+    weights = index_by_path(model.trainable_weights)
 
     def sketch_weight(name: str) -> np.ndarray:
         values = keras.ops.convert_to_numpy(weights[name])
@@ -181,3 +185,112 @@ def _record_steps(
         loss_sketch = compute_sketch(np.float32(loss))
         steps.append({"loss": loss_sketch, "weights": displacements, "norms": norms})
     return steps
+
+
+def build_model_and_batch(job: dict[str, Any], dtype: str) -> list:
+    """Returns the model of `job` in compute dtype `dtype`, and its inputs and targets or None."""
+    source, policy = job["model"], dtype if dtype == "float32" else f"mixed_{dtype}"
+    keras.utils.set_random_seed(SEED)
+    if isinstance(source, keras.Model):
+        for layer in keras_compat.flatten_layers(source):
+            layer.dtype_policy = policy
+        result = source
+    elif job["is_preset"]:
+        overrides = {"num_layers": job["num_layers"]} if job["num_layers"] else {}
+        result = from_preset(source, dtype=policy, load_weights=not overrides, **overrides)
+    else:
+        keras.config.set_dtype_policy(policy)
+        result = (source if callable(source) else import_function(source))()
+    parts = result if isinstance(result, tuple) else (result,)
+    if not (1 <= len(parts) <= 3 and isinstance(parts[0], keras.Model)):
+        raise ValueError(
+            f"The model function returned a {type(result).__name__}. Return a Keras 3 model, "
+            "`(model, x)` or `(model, x, y)`."
+        )
+    model, *batch = (*parts, None, None)[:3]
+    layers = keras_compat.flatten_layers(model, include_self=False) or [model]
+    if all(layer.compute_dtype != dtype for layer in layers):
+        raise ValueError(f"No layer has compute dtype {dtype}. Omit the layers' `dtype` argument.")
+    if job["x"] is not None:
+        batch = [job["x"], job["y"]]
+    return [model, *keras.tree.map_structure(_convert_to_array, batch)]
+
+
+def _convert_to_array(value: Tensor | None) -> np.ndarray | None:
+    return None if value is None else keras.ops.convert_to_numpy(value)
+
+
+def generate_random_inputs(model: keras.Model, batch_size: int, length: int) -> Any:
+    """Returns a random batch for the model's inputs. `length` replaces unknown dimensions."""
+    rng = np.random.default_rng(SEED)
+    if isinstance(model, NanochatCausalLM):
+        config = model.backbone.architecture
+        shape = batch_size, min(length, config.max_sequence_length)
+        ids = rng.integers(0, config.vocabulary_size, shape, dtype="int32")
+        return {"token_ids": ids, "padding_mask": np.ones(shape, bool)}
+    layers = keras_compat.flatten_layers(model)
+    input_dims = [x.input_dim for x in layers if isinstance(x, keras.layers.Embedding)]
+
+    def generate_values(spec: keras.KerasTensor) -> np.ndarray:
+        shape = (spec.shape[0] or batch_size, *(size or length for size in spec.shape[1:]))
+        if "mask" in spec.name or spec.dtype == "bool":
+            return np.ones(shape, spec.dtype)
+        is_embedded = input_dims and len(shape) == 2 and _starts_with_embedding(model)
+        if "int" in spec.dtype or is_embedded:
+            return rng.integers(0, min(input_dims, default=2), shape, dtype="int32")
+        return rng.normal(size=shape).astype("float32")
+
+    try:
+        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    except (AttributeError, ValueError):
+        raise ValueError(
+            "The model declares no input shapes for a random batch. Return `(model, x)`."
+        ) from None
+    return keras.tree.map_structure(generate_values, inputs)
+
+
+def _starts_with_embedding(model: keras.Model) -> bool:
+    """Returns whether the first layer is an embedding, whose ids are often declared as floats."""
+    first = next(x for x in model.layers if not isinstance(x, keras.layers.InputLayer))
+    return isinstance(first, keras.layers.Embedding)
+
+
+def index_by_path[T: (keras.Variable, keras.Layer)](items: list[T]) -> dict[str, T]:
+    """Returns weights or layers keyed by path, with a numeric suffix on duplicate paths."""
+    counts: collections.Counter[str] = collections.Counter()
+    result = {}
+    for item in items:
+        path = item.path or item.name
+        counts[path] += 1
+        result[f"{path} #{counts[path]}" if counts[path] > 1 else path] = item
+    return result
+
+
+def randomize_zero_weights(model: keras.Model) -> int:
+    """Randomizes all-zero weights, which mask errors in earlier layers. Returns their count."""
+    rng = np.random.default_rng(SEED)
+    # Includes frozen kernels, and excludes statistics such as a moving variance.
+    weights = (w for w in model.weights if (w.trainable or w.ndim > 1) and "float" in w.dtype)
+    zero_weights = [w for w in weights if not keras.ops.convert_to_numpy(w).any()]
+    for weight in zero_weights:
+        weight.assign(np.float32(NOISE_STDDEV) * rng.standard_normal(weight.shape, "float32"))
+    return len(zero_weights)
+
+
+def disable_random_layers(model: keras.Model) -> int:
+    """Forces stochastic layers into inference mode, as backend RNGs differ. Returns their count."""
+    random_layers = [
+        layer
+        for layer in keras_compat.flatten_layers(model)
+        if keras_compat.has_seed_generator(layer)
+        and "training" in inspect.signature(layer.call).parameters
+    ]
+    for layer in random_layers:
+        layer.call = functools.partial(_call_in_inference_mode, layer.call)
+    return len(random_layers)
+
+
+def _call_in_inference_mode[T](call: Callable[..., T], *args: object, **kwargs: object) -> T:
+    bound = inspect.signature(call).bind(*args, **kwargs)
+    bound.arguments["training"] = False
+    return call(*bound.args, **bound.kwargs)

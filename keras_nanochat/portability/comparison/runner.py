@@ -3,16 +3,14 @@
 import contextlib
 import importlib.util
 import os
-import pickle
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from keras_nanochat.portability import functions
-from keras_nanochat.portability.comparison import errors, formatting
+from keras_nanochat.portability import workers
+from keras_nanochat.portability.comparison import errors
+from keras_nanochat.utils.integers import check_range
 
 if TYPE_CHECKING:
     import keras
@@ -26,15 +24,6 @@ BACKENDS = {
     "torch_xla": {"KERAS_BACKEND": "torch", "KERAS_TORCH_DEVICE": "xla"},
 }
 DTYPES = ("float32", "bfloat16", "float16")
-# keras-hub imports TensorFlow if it can, which costs seconds and half a gigabyte.
-WORKER_SCRIPT = """import gc, os, sys
-sys.modules["tensorflow"] = None
-sys.path[:1] = sys.argv.pop(1).split(os.pathsep)  # the parent's module search path
-gc.disable()  # Imports create no garbage, but collection takes 25% of the import time.
-from keras_nanochat.portability.comparison import worker
-gc.freeze()
-gc.enable()
-worker.main(*sys.argv[1:])"""
 
 
 def diff(
@@ -93,22 +82,19 @@ def diff(
     """
     sides = _resolve_sides(backends, dtypes)
     model = os.fspath(model) if isinstance(model, os.PathLike) else model
-    is_preset = isinstance(model, str) and not functions.FUNCTION_PATTERN.fullmatch(model)
+    is_preset = isinstance(model, str) and not workers.FUNCTION_PATTERN.fullmatch(model)
     if num_layers is not None and not is_preset:
         raise ValueError(f"num_layers={num_layers} requires model to be a preset. Omit num_layers.")
-    tolerances = {"outputs": tolerance, "gradients": gradient_tolerance, "steps": step_tolerance}
-    overrides = {kind: value for kind, value in tolerances.items() if value is not None}
-    sizes = {"batch_size": batch_size, "length": length, "num_layers": num_layers}
+    overrides = workers.check_tolerances(
+        tolerance=tolerance, gradient_tolerance=gradient_tolerance, step_tolerance=step_tolerance
+    )
+    sizes = {"steps": steps, "batch_size": batch_size, "length": length, "num_layers": num_layers}
     for name, size in sizes.items():
-        if size is not None and size < 1:
-            raise ValueError(f"{name}={size} must be at least 1.")
-    limits = {"steps": steps, "tolerance": tolerance, "gradient_tolerance": gradient_tolerance}
-    for name, value in (limits | {"step_tolerance": step_tolerance}).items():
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name}={value} must be at least 0.")
+        if size is not None:
+            check_range(name, size, 0 if name == "steps" else 1)
     is_float32 = set(dtypes) == {"float32"}
     defaults = errors.FLOAT32_TOLERANCES if is_float32 else errors.HALF_PRECISION_TOLERANCES
-    job = {"model": model, "is_preset": is_preset, "x": x, "y": y, "steps": steps, **sizes}
+    job = {"model": model, "is_preset": is_preset, "x": x, "y": y, **sizes}
     first, second = _run_sides(job, sides)
     report = errors.compare_records(first, second, defaults._replace(**overrides))
     return report | {"sides": sides, "notes": first["notes"]}
@@ -133,8 +119,8 @@ def assert_same(model: ModelSource, x: Any = None, y: Any = None, **options: Any
     """
     report = diff(model, x, y, **options)
     if not report["ok"]:
-        conclusion = formatting.format_conclusion(report)
-        raise AssertionError(f"{conclusion}\n\n{formatting.format_report(report)}")
+        conclusion = errors.format_conclusion(report)
+        raise AssertionError(f"{conclusion}\n\n{errors.format_report(report)}")
 
 
 def _resolve_sides(backends: Sequence[str] | None, dtypes: Sequence[str]) -> list[dict[str, str]]:
@@ -167,40 +153,21 @@ def _is_xla_selected() -> bool:
 
 def _run_sides(job: dict[str, Any], sides: list[dict[str, str]]) -> list[dict]:
     """Starts both workers concurrently, and runs them sequentially so they can share a TPU."""
-    with contextlib.ExitStack() as stack:
-        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (directory / "job.pickle").write_bytes(functions.serialize_job(job))
-        path = functions.get_search_path()
-        processes, environment = [], dict(os.environ)
-        if _is_xla_selected():  # The backend "torch" is never on XLA.
-            del environment["KERAS_TORCH_DEVICE"]
-        for index, side in enumerate(sides):
-            process = subprocess.Popen(
-                [sys.executable, "-c", WORKER_SCRIPT, path, directory, str(index), side["dtype"]],
-                env=environment | BACKENDS[side["backend"]],
-                stdin=subprocess.PIPE,
-                stdout=stack.enter_context((directory / f"side_{index}.log").open("w")),
-                stderr=subprocess.STDOUT,
-            )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        records = []
-        for index, (side, process) in enumerate(zip(sides, processes, strict=True)):
-            process.communicate(b"start\n")
-            records.append(_read_record(directory / f"side_{index}", side, process.returncode))
-        return records
+    environment, records = dict(os.environ), []
+    if _is_xla_selected():  # The backend "torch" is never on XLA.
+        del environment["KERAS_TORCH_DEVICE"]
+    with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
+        contexts = [workers.start_worker(environment | BACKENDS[x["backend"]], True) for x in sides]
+        for side, call in zip(sides, list(map(stack.enter_context, contexts)), strict=True):
+            try:
+                records.append(call(_record_side, job, side["dtype"], Path(directory), not records))
+            except Exception as error:
+                cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+                raise ValueError(f"On {side['backend']} in {side['dtype']}: {cause}") from error
+    return records
 
 
-def _read_record(stem: Path, side: dict[str, str], status: int) -> dict:
-    side_description = f"On {side['backend']} in {side['dtype']}"
-    if not stem.with_suffix(".pickle").exists():
-        log = stem.with_suffix(".log").read_text(errors="replace").strip().splitlines()
-        raise OSError(
-            f"{side_description}, the worker exited with status {status}. If it ran out of memory, "
-            f"reduce num_layers or batch_size. Last log line: {log[-1] if log else 'none'}"
-        )
-    record = pickle.loads(stem.with_suffix(".pickle").read_bytes())
-    if "error" in record:
-        cause = RuntimeError(record["trace"])
-        raise ValueError(f"{side_description}: {record['error']}") from cause
-    return record
+def _record_side(*args: Any) -> dict:
+    from keras_nanochat.portability.comparison import recorder  # Only workers import Keras.
+
+    return recorder.record_model(*args)

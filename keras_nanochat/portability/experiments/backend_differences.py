@@ -106,7 +106,7 @@ def keras_seed(on: Runtime) -> object:
     Cause: Keras passes the seed to the backend's own generator. On PyTorch/XLA it cannot create
         one.
     Portable: To compare backends, copy the weights and disable dropout, as `diff` does.
-    Here: portability/comparison/model_setup.py: `disable_random_layers` disables dropout.
+    Here: portability/comparison/recorder.py: `disable_random_layers` disables dropout.
     """
     return on.import_module("keras").random.uniform((3,), seed=0)
 
@@ -136,7 +136,7 @@ def division_by_zero(on: Runtime) -> object:
 def _run_as_layer(on: Runtime, function: Callable[[Tensor], Tensor]) -> list:
     """Returns the outputs of `function`, run as a Keras layer in a jitted step."""
     keras = on.import_module("keras")
-    keras.config.disable_traceback_filtering()  # It fails on JAX's errors, and hides them.
+    keras.config.disable_traceback_filtering()  # The filter replaces JAX's errors with its own.
     step = on.jit(keras.layers.Lambda(function))
     return [step(on.make_tensor([1.0, -2.0, 3.0])) for _ in on.iterate_steps()]
 

@@ -1,12 +1,10 @@
-"""Formats the lab's results as terminal text or Markdown tables."""
+"""Formats the lab's results as terminal text or a Markdown table."""
 
 import itertools
 import os
 import textwrap
 from pathlib import Path
 from typing import Any
-
-from keras_nanochat.portability.experiments.verdicts import DIFFERS, SLOWS_DOWN
 
 LABELS = {"torch": "torch", "jax": "JAX", "torch_xla": "PyTorch/XLA"}
 BEGIN_MARKER, END_MARKER = "<!-- lab: begin -->", "<!-- lab: end -->"
@@ -45,30 +43,21 @@ def format_detail(report: dict[str, Any]) -> str:
 
 
 def format_markdown(report: dict[str, Any]) -> str:
-    """Returns the package versions and one table per group."""
-    lines = [f"- {line}" for line in _format_versions(report)]
-    for group, members in itertools.groupby(report["experiments"], lambda e: e["group"]):
-        experiments = list(members)
-        has_claims = any(experiment["claim_holds"] for experiment in experiments)
-        header = ["Experiment", "What it runs", *(LABELS[name] for name in report["runtimes"])]
-        header += ["The claim"] * has_claims
-        rows = [header, ["---"] * len(header)]
-        for experiment in experiments:
-            results = experiment["runtimes"].values()
-            differs = any(result["verdict"] == DIFFERS for result in results)
-            cells = (_format_verdict(r) + _format_evidence(r, differs) for r in results)
-            rows.append([f"`{experiment['name']}`", experiment["title"].rstrip("."), *cells])
-            rows[-1] += [_format_claim(experiment)] * has_claims
-        lines += ["", f"### {group}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-    return "\n".join(lines)
+    """Returns the package versions, and a table of each experiment's verdict on each runtime."""
+    header = ["Experiment", *(LABELS[name] for name in report["runtimes"])]
+    rows = [header, ["---"] * len(header)]
+    for group, experiments in itertools.groupby(report["experiments"], lambda e: e["group"]):
+        rows.append([f"**{group}**"])
+        for entry in experiments:
+            rows.append([f"`{entry['name']}`", *map(_format_verdict, entry["runtimes"].values())])
+    versions = [f"- {line}" for line in _format_versions(report)]
+    return "\n".join([*versions, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def split_at_table(page: str | os.PathLike) -> tuple[str, str]:
     """Returns the text of `page` before and after the table. `page` need not exist yet."""
     if not (directory := Path(page).parent).is_dir():
-        raise FileNotFoundError(
-            f"The output directory {directory} does not exist. Create it first."
-        )
+        raise FileNotFoundError(f"The directory {directory} does not exist. Create it first.")
     if not Path(page).exists():
         return "", "\n"
     before, _, rest = Path(page).read_text("utf-8").partition(BEGIN_MARKER)
@@ -79,24 +68,14 @@ def split_at_table(page: str | os.PathLike) -> tuple[str, str]:
 
 
 def write_table(report: dict[str, Any], page: str | os.PathLike) -> None:
-    """Writes the tables between the two markers in `page`."""
+    """Writes the table between the two markers in `page`."""
     before, after = split_at_table(page)
-    Path(page).write_text(
-        f"{before}{BEGIN_MARKER}\n{format_markdown(report)}\n{END_MARKER}{after}", "utf-8"
-    )
+    table = f"{BEGIN_MARKER}\n{format_markdown(report)}\n{END_MARKER}"
+    Path(page).write_text(before + table + after, "utf-8")
 
 
 def _format_verdict(result: dict[str, Any]) -> str:
-    return result["verdict"] + " (emulated)" * result["emulated"]
-
-
-def _format_evidence(result: dict[str, Any], differs: bool) -> str:
-    """Returns the counts of a slowdown, or the value if it is short and `differs` is true."""
-    if result["verdict"] == SLOWS_DOWN:
-        counts = (name for name in ("compilations", "host_reads") if result[name])
-        return ": " + ", ".join(f"{result[name]} {name.replace('_', ' ')}" for name in counts)
-    value = result.get("value", "")
-    return f": `{value}`" if differs and value and not value.endswith(" numbers") else ""
+    return f"{result['verdict']} (emulated)" if result["emulated"] else result["verdict"]
 
 
 def _format_claim(experiment: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Runs experiments, with one subprocess per runtime."""
+"""Runs experiments, with one subprocess per runtime, and computes their verdicts."""
 
 import concurrent.futures
 import contextlib
@@ -13,10 +13,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from keras_nanochat.portability.experiments import registry, verdicts
-from keras_nanochat.portability.experiments.registry import Experiment
+import numpy as np
 
-WORKER_PATH = Path(__file__).with_name("worker.py")
+from keras_nanochat.portability.experiments import registry
+from keras_nanochat.portability.experiments.registry import Experiment
+from keras_nanochat.portability.experiments.runtimes import COUNTED_STEPS
+
+# PyTorch/XLA's interpreter may lack keras-hub and cloudpickle, which the package's `__init__` and
+# `utils.processes` need. So this script imports the experiments under an empty parent package.
+WORKER_SCRIPT = f"""import sys, types
+sys.modules.update(keras_nanochat=types.ModuleType("keras_nanochat"), tensorflow=None)
+sys.modules["keras_nanochat"].__path__ = [{str(Path(__file__).parents[2])!r}]
+from keras_nanochat.portability.experiments.runtimes import run_worker
+run_worker(*sys.argv[1:])"""
 TIMEOUT_SECONDS = 900
 # Environment variables that would change what the experiments observe.
 CLEARED_VARIABLES = (
@@ -31,6 +40,17 @@ INSTALL_HINTS = {
     "torch_xla": "--torch-xla takes a Python interpreter with NumPy, and with torch and "
     "torch_xla of the same release.",
 }
+SEVERITY = ("carries over", "slows down", "differs silently", "breaks")
+CARRIES_OVER, SLOWS_DOWN, DIFFERS, BREAKS = SEVERITY
+# Verdicts without a severity: no reference to compare with, an expected error, and a skip.
+RUNS, REFUSES, NOT_RUN = "runs", "refuses", "not run"
+# The verdicts that confirm each group's claim.
+CLAIMS = {
+    "claimed_portable": (CARRIES_OVER,),
+    "claimed_unsupported": (BREAKS,),
+    "claimed_caveats": (SLOWS_DOWN, DIFFERS, BREAKS),
+}
+MAX_VALUES_SHOWN = 6
 
 
 def lab(name: str | None = None, torch_xla: str | os.PathLike | None = None) -> dict[str, Any]:
@@ -75,7 +95,7 @@ def lab(name: str | None = None, torch_xla: str | os.PathLike | None = None) -> 
         observed = {runtime: records[experiment.name] for runtime, (_, records) in runs.items()}
         result = {"name": experiment.name, "group": registry.GROUPS[experiment.group]}
         result |= experiment.notes | {"code": experiment.code}
-        results.append(result | verdicts.compute_verdicts(experiment, observed))
+        results.append(result | compute_verdicts(experiment, observed))
     descriptions = {runtime: description for runtime, (description, _) in runs.items()}
     return {"runtimes": descriptions, "experiments": results}
 
@@ -110,7 +130,7 @@ def _run_worker(runtime: str, python: str, names: list[str]) -> tuple[dict, list
         last_error_line = f"no answer in {TIMEOUT_SECONDS} seconds"
         with contextlib.suppress(subprocess.TimeoutExpired):
             process = subprocess.run(
-                [python, WORKER_PATH, runtime, results_path, *names],
+                [python, "-Pc", WORKER_SCRIPT, runtime, results_path, *names],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -124,3 +144,80 @@ def _run_worker(runtime: str, python: str, names: list[str]) -> tuple[dict, list
         hint = INSTALL_HINTS[runtime]
         raise OSError(f"{python} could not start {runtime} ({last_error_line}). {hint}")
     return lines[0], lines[1:], last_error_line
+
+
+def compute_verdicts(experiment: Experiment, observed: dict[str, dict]) -> dict[str, Any]:
+    """Returns the most severe verdict, and each runtime's result and whether the claim holds."""
+    reference = observed["torch"]
+    if experiment.expected is not None:
+        reference = {"value": experiment.expected}
+    results = {
+        name: _compute_runtime_result(experiment, observation, reference, name != "torch")
+        for name, observation in observed.items()
+    }
+    verdicts = {name: result["verdict"] for name, result in results.items()}
+    # Claims are about XLA. torch's verdict is used only if no XLA runtime ran the code.
+    tested = {name: verdict for name, verdict in verdicts.items() if verdict in SEVERITY}
+    on_xla = {name: verdict for name, verdict in tested.items() if name != "torch"}
+    claim = CLAIMS.get(experiment.group, ()) if experiment.tests_claim else ()
+    return {
+        "verdict": max(tested.values(), key=SEVERITY.index, default=NOT_RUN),
+        "claim_holds": {name: v in claim for name, v in (on_xla or tested).items() if claim},
+        "runtimes": results,
+    }
+
+
+def _compute_runtime_result(
+    experiment: Experiment, observation: dict, reference: dict, on_xla: bool
+) -> dict[str, Any]:
+    result = {key: observation[key] for key in ("compilations", "host_reads") if key in observation}
+    result["emulated"] = observation.get("emulated", False)
+    if "not_run" in observation:
+        return result | {"verdict": NOT_RUN, "observed": observation["not_run"]}
+    if "error" in observation:
+        is_expected_error = experiment.expects_error and not observation.get("crashed")
+        verdict = REFUSES if is_expected_error else BREAKS
+        return result | {"verdict": verdict, "observed": observation["error"]}
+    formatted_value, verdict = _format_value(observation["value"]), RUNS
+    result["value"] = formatted_value
+    if observation is not reference and "value" in reference:
+        error = _compute_relative_difference(observation["value"], reference["value"])
+        verdict = CARRIES_OVER if error <= experiment.tolerance else DIFFERS
+        if 0 < error < np.inf:
+            formatted_value += f", off by {error:.1e} of the largest value"
+    elif experiment.expects_error and "error" in reference:
+        verdict = DIFFERS
+    if "compilations" in observation:
+        compilations, host_reads = observation["compilations"], observation["host_reads"]
+        counts = f"{compilations} compilations and {host_reads} host reads"
+        formatted_value = f"{counts} in {COUNTED_STEPS} warm steps; {formatted_value}"
+        # Eager torch runs on the CPU, so its host reads do not block.
+        if verdict != DIFFERS and (compilations or (host_reads and on_xla)):
+            verdict = SLOWS_DOWN
+    return result | {"verdict": verdict, "observed": formatted_value}
+
+
+def _is_numeric(value: object) -> bool:
+    return np.asarray(value).dtype.kind in "fiu"
+
+
+def _compute_relative_difference(value: object, reference: object) -> float:
+    """Returns `max|value - reference| / max|reference|`, or infinity if they are incomparable."""
+    if value == reference:
+        return 0.0
+    if not (_is_numeric(value) and _is_numeric(reference)):
+        return np.inf
+    actual, expected = (np.asarray(x, "float64").squeeze() for x in (value, reference))
+    if actual.shape != expected.shape or not expected.any():
+        return np.inf
+    error = np.abs(actual - expected).max() / np.abs(expected).max()
+    return float(error) if np.isfinite(error) else np.inf
+
+
+def _format_value(value: object) -> str:
+    if not _is_numeric(value):
+        return value if isinstance(value, str) else json.dumps(value)
+    numbers = np.asarray(value).ravel().tolist()
+    if len(numbers) > MAX_VALUES_SHOWN:
+        return f"{len(numbers):,} numbers"
+    return " ".join(f"{x:.5g}" if isinstance(x, float) else str(x) for x in numbers)

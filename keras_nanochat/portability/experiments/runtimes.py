@@ -8,7 +8,9 @@ import contextlib
 import functools
 import importlib.metadata
 import importlib.util
+import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -17,6 +19,8 @@ from unittest import mock
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+from keras_nanochat.portability.experiments import registry
 
 WARMUP_STEPS, COUNTED_STEPS = 2, 4
 HOST_READ_METHODS = ("item", "tolist", "__bool__", "__float__", "__int__", "__index__")
@@ -285,4 +289,25 @@ class Jax(Runtime):
         return compile_tracker.get_compilation_count()
 
 
-RUNTIMES = {runtime.name: runtime for runtime in (Runtime, Jax, TorchXla)}
+def run_experiment(experiment: registry.Experiment, runtime: Runtime) -> dict[str, Any]:
+    """Returns a record with the experiment's value, its error, or the reason it was skipped."""
+    record = runtime.begin_experiment()
+    try:
+        record["value"] = runtime.convert_to_python(experiment.function(runtime))
+    except NotRun as reason:
+        return {"not_run": str(reason)}
+    except Exception as error:
+        lines = filter(None, re.sub(r"\x1b\[\d+m", "", str(error)).splitlines())
+        # Keras prepends a header line to errors raised in a layer.
+        message = next((line for line in lines if not line.startswith("Exception encountered")), "")
+        record["error"] = f"{type(error).__name__}: {message}"
+    return record
+
+
+def run_worker(runtime_name: str, results_path: str, *names: str) -> None:
+    """Writes the runtime's description as JSON, then one line per completed experiment."""
+    runtime = {"torch": Runtime, "jax": Jax, "torch_xla": TorchXla}[runtime_name]()
+    with open(results_path, "w", buffering=1) as file:
+        print(json.dumps(runtime.get_runtime_info()), file=file)
+        for name in names:
+            print(json.dumps(run_experiment(registry.find_experiment(name), runtime)), file=file)

@@ -3,15 +3,13 @@
 import ast
 import re
 
-from keras_nanochat.portability.source.analysis import Program
-from keras_nanochat.portability.source.cuda_guards import is_cuda_guarded
-from keras_nanochat.portability.source.problem import Problem
+from keras_nanochat.portability.source.analysis import Problem, Program
+from keras_nanochat.portability.source.bindings import is_cuda_guarded
 from keras_nanochat.portability.source.values import Kind
 
-KERNEL_PACKAGES = "flash_attn flash_attn_3 flash_attn_interface xformers apex bitsandbytes cupy"
 KERNEL_PATTERN = re.compile(
-    rf"({KERNEL_PACKAGES.replace(' ', '|')}|transformer_engine)\..+|triton\.jit|kernels\.get_kernel"
-    r"|torch\.utils\.cpp_extension\.CUDAExtension"
+    r"(flash_attn(_3|_interface)?|xformers|apex|bitsandbytes|cupy|transformer_engine)\..+"
+    r"|triton\.jit|kernels\.get_kernel|torch\.utils\.cpp_extension\.CUDAExtension"
 )
 FLASH_FUNCTION = re.compile(r"flash_attn_\w*(func|kvcache)")
 # Other functions, such as `is_available`, `manual_seed` and `empty_cache`, work without a GPU.
@@ -72,7 +70,7 @@ def check_cuda_use(program: Program, node: ast.AST) -> Problem | None:
 
 def _check_cuda_call(program: Program, node: ast.Call) -> Problem | None:
     name = program.get_called_name(node)
-    method = getattr(node.func, "attr", "") * program.uses_torch(node)
+    method = getattr(node.func, "attr", "") if program.uses_torch(node) else ""
     keywords = {keyword.arg: keyword.value for keyword in node.keywords}
     first_argument = node.args[0] if node.args else node
     if name == "torch.cuda.set_device":
@@ -90,7 +88,7 @@ def _check_cuda_call(program: Program, node: ast.Call) -> Problem | None:
     if method == "cuda" and not name:
         return Problem("cuda_tensor", "`.cuda()` fails without CUDA")
     sets_device = method == "to" or name in ("torch.device", "torch.set_default_device")
-    devices = [first_argument] * sets_device
+    devices = [first_argument] if sets_device else []
     if sets_device or name.startswith("torch."):
         devices += [keywords[key] for key in ("device", "map_location") if key in keywords]
     return HARDCODED_DEVICE if any(map(_is_cuda_literal, devices)) else None
@@ -125,9 +123,7 @@ def check_unsupported_apis(program: Program, node: ast.AST) -> Problem | None:
 
 def check_silent_cpu(program: Program, node: ast.AST) -> Problem | None:
     parent = program.parents.get(node)
-    if not (
-        isinstance(parent, ast.If | ast.IfExp) and node is parent.test and program.uses_torch(node)
-    ):
+    if not (isinstance(parent, ast.If | ast.IfExp) and node is parent.test):
         return None
     parts = (x for part in ast.walk(node) for x in ast.walk(program.resolve_value(part)))
     if "torch.cuda.is_available" not in {program.get_called_name(part) for part in parts}:
@@ -135,23 +131,16 @@ def check_silent_cpu(program: Program, node: ast.AST) -> Problem | None:
     # The other device is in a branch, or is the earlier value of a variable that a branch assigns.
     operands = [x for x in ast.walk(parent) if not _is_compared(program, x)]
     assigned = [x for x in operands if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)]
-    operands += [
-        x for name in assigned for v in program.list_values(name) if v for x in ast.walk(v)
-    ]
+    values = (value for name in assigned for value in program.list_values(name) if value)
+    operands += [x for value in values for x in ast.walk(value)]
     has_cpu = any(isinstance(x, ast.Constant) and x.value == "cpu" for x in operands)
-    if (
-        has_cpu
-        and any(map(_is_cuda_literal, operands))
-        and not program.file_mentions(node, XLA_PATTERN)
-    ):
-        return SILENT_CPU
-    return None
+    has_both = has_cpu and any(map(_is_cuda_literal, operands))
+    return SILENT_CPU if has_both and not program.file_mentions(node, XLA_PATTERN) else None
 
 
 def check_optimizer(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Call) and program.uses_torch(node)):
-        return None
-    name, keywords = program.get_called_name(node), list(map(ast.unparse, node.keywords))
+    name = program.get_called_name(node)
+    keywords = list(map(ast.unparse, getattr(node, "keywords", ())))
     if name.startswith("torch.optim.") and "fused=True" in keywords:
         problem = Problem("fused_optimizer", "`fused=True` fails on XLA")
     elif name == "torch.amp.GradScaler" and not any(k.startswith("enabled=") for k in keywords):
@@ -177,7 +166,7 @@ def _is_tie(program: Program, node: ast.AST) -> bool:
             target_owner, source_owner = (ast.unparse(x).split(".")[0] for x in (target, source))
         case _:
             return False
-    # Between two objects, it hands a weight to a module that replaces the other.
+    # An assignment between two owners transfers the weight to a replacement module, and is no tie.
     attributes = {getattr(x, "attr", "") for x in (target, source)}
     if attributes == {"weight"} and target_owner == source_owner:
         return True
@@ -199,25 +188,12 @@ def check_tied_weights(program: Program, node: ast.AST) -> Problem | None:
         return [x for x in nodes if getattr(getattr(x, "func", None), "attr", "") == method]
 
     def follows_move(tie: ast.Assign | ast.Call) -> bool:
-        scope = program.get_scope(tie)
-        return any(
-            program.get_scope(x) == scope and x.lineno < tie.lineno for x in list_calls("to")
-        )
+        moves = (x for x in list_calls("to") if x.lineno < tie.lineno)
+        return program.get_scope(tie) in map(program.get_scope, moves)
 
-    # Ties, and calls of the function that has this one. Any of them after a move repairs it.
+    # After a move, any tie, or a call of the function that contains `node`, ties the weights again.
     ties = [x for x in nodes if _is_tie(program, x)]
     ties += list_calls(getattr(program.find_function(node), "name", "__init__"))
     if not any(map(follows_move, ties)):
         return Problem("tied_weights", "a later move to XLA unties these weights")
     return None
-
-
-RULES = (
-    check_custom_kernel,
-    check_cuda_use,
-    check_unsupported_apis,
-    check_silent_cpu,
-    check_optimizer,
-    check_step_boundary,
-    check_tied_weights,
-)

@@ -158,9 +158,8 @@ class Evaluator:
             case ast.Starred():
                 self._assign_target(target.value, build_list(value))
             case ast.Attribute():
-                value = self.interpreter.set_attribute(
-                    self.evaluate(target.value), target.attr, value
-                )
+                owner = self.evaluate(target.value)
+                value = self.interpreter.set_attribute(owner, target.attr, value)
                 if not (name := get_dotted_name(target)).startswith("."):
                     self.variables[name] = value
             case ast.Subscript():
@@ -191,9 +190,8 @@ class Evaluator:
                 return NONE if node.value is None else PYTHON
             case ast.Attribute():
                 value = self.interpreter.get_attribute(node, self.evaluate(node.value))
-                return priors.apply_name(
-                    node.attr, self.variables.get(get_dotted_name(node), value)
-                )
+                value = self.variables.get(get_dotted_name(node), value)
+                return priors.apply_name(node.attr, value)
             case ast.Call():
                 return self.interpreter.evaluate_call(self, node)
             case ast.Subscript():
@@ -219,10 +217,9 @@ class Evaluator:
                 return build_container(enumerate(items)) if is_indexed else _build_union(items)
             case ast.Dict():
                 self._evaluate_children(node)
+                keys = map(_get_key, node.keys)
                 values = map(self.interpreter.get_value, node.values)
-                return build_container(
-                    zip(map(_get_key, node.keys), values, strict=True), Kind.DICTIONARY
-                )
+                return build_container(zip(keys, values, strict=True), Kind.DICTIONARY)
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._evaluate_comprehension(node)
             case ast.Starred():
@@ -238,10 +235,9 @@ class Evaluator:
                 self.evaluate(node.body)
                 self.variables = variables
             case ast.Slice():
-                varies = (
-                    x.has_kind(Kind.TENSOR | Kind.VARYING) for x in self._evaluate_children(node)
-                )
-                return Value(Kind.DYNAMIC) if any(varies) else UNKNOWN
+                bounds = join_values(self._evaluate_children(node))
+                if bounds.has_kind(Kind.TENSOR | Kind.VARYING):
+                    return Value(Kind.DYNAMIC)
             case ast.JoinedStr():
                 self._evaluate_children(node)
                 return PYTHON

@@ -12,8 +12,8 @@ from keras_nanochat.portability.source.bindings import (
     FunctionNode,
     Scope,
     get_dotted_name,
+    is_cuda_guarded,
 )
-from keras_nanochat.portability.source.cuda_guards import is_cuda_guarded
 from keras_nanochat.portability.source.definitions import Definitions
 from keras_nanochat.portability.source.evaluator import Evaluator, Variables
 from keras_nanochat.portability.source.operations import Arguments
@@ -60,9 +60,7 @@ class Interpreter:
         self._results: dict[FunctionNode, dict[tuple, Value]] = {}
         self._call_depth = 0
         self._is_tensor_code = functools.cache(self._can_use_tensors)
-        self._get_tensor_names = functools.cache(
-            functools.partial(priors.find_tensor_names, definitions)
-        )
+        self._get_tensor_names = functools.cache(lambda x: priors.find_tensor_names(definitions, x))
         self.evaluate_annotation = functools.cache(self._evaluate_annotation)
         for _ in range(2):  # The second pass sees the attributes and callers from the first.
             self._execute_project()
@@ -232,8 +230,8 @@ class Interpreter:
         elif receiver.items is not None and not receiver.is_tensor:
             return self._call_container_method(evaluator, callee, receiver, arguments)
         elif name == "apply" and receiver.references:  # of a `torch.autograd.Function`
-            for definition in self._list_classes(receiver) * (not receiver.has_kind(Kind.MODULE)):
-                self.callees[call].update(self.definitions.find_methods(definition, "forward"))
+            if (classes := self._list_classes(receiver)) and not receiver.has_kind(Kind.MODULE):
+                self.callees[call].update(self.definitions.find_methods(classes[0], "forward"))
                 return TENSOR
         elif receiver.references:
             is_distribution = not receiver.has_kind(Kind.MODULE) and receiver.list_library_classes()
@@ -282,7 +280,7 @@ class Interpreter:
 
     def _call_object(self, callee: Value, arguments: Arguments) -> Value:
         """Returns the result of calling a function, a class or an instance."""
-        results = [TENSOR] * bool(callee.list_library_classes())
+        results = [TENSOR] if callee.list_library_classes() else []
         functions = [x for x in callee.references if isinstance(x, FUNCTION_NODES)]
         for definition in self._list_classes(callee):
             if definition in callee.references:
@@ -314,8 +312,8 @@ class Interpreter:
         call = arguments.call
         self.callees[call].add(function)
         names = [x.arg for x in priors.list_parameters(function)]
-        passes_self = [get_dotted_name(x) for x in call.args[:1]] == names[:1] == ["self"]
-        names = names[self._has_receiver(function) and not passes_self :]
+        passes_self = names[:1] == ["self"] and "self" in map(get_dotted_name, call.args[:1])
+        names = names[1:] if self._has_receiver(function) and not passes_self else names
         count = next((i for i, x in enumerate(call.args) if isinstance(x, ast.Starred)), None)
         positional_names = names[: len(names) - len(function.args.kwonlyargs)]
         values = dict(zip(positional_names, arguments.positional[:count], strict=False))

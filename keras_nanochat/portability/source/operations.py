@@ -19,6 +19,7 @@ from keras_nanochat.portability.source.values import (
     build_container,
     build_list,
     join_values,
+    merge_kinds,
 )
 
 
@@ -74,6 +75,7 @@ LAYOUT_OPERATIONS = _split_words(
 VECTOR_OPERATIONS = _split_words("arange randperm linspace unique masked_select bincount")
 RANK_PRESERVING_OPERATIONS = _split_words("sort argsort topk cumsum flip contiguous")
 CASTS = _split_words("long int float to type clone detach abs clamp ceil floor round")
+DTYPE_ARGUMENT = re.compile(r"|torch\.(?!device)\w+|.*\.dtype|bool|float|int")
 SEQUENCE_BUILTINS = ("list", "tuple", "sorted", "reversed", "iter", "set")
 
 
@@ -93,9 +95,8 @@ class Arguments(NamedTuple):
 
 def get_operation_name(qualified_name: str) -> str:
     """Returns the `__name__` of a torch function, such as "linalg_qr" for "torch.linalg.qr"."""
-    return re.sub(r"^torch\.(nn\.functional\.|nn\.utils\.rnn\.)?", "", qualified_name).replace(
-        ".", "_"
-    )
+    name = re.sub(r"^torch\.(nn\.functional\.|nn\.utils\.rnn\.)?", "", qualified_name)
+    return name.replace(".", "_")
 
 
 def has_dynamic_shape(operation: str, operands: Sequence[Value]) -> bool:
@@ -107,21 +108,14 @@ def has_dynamic_shape(operation: str, operands: Sequence[Value]) -> bool:
     return operation in DYNAMIC_SHAPE_FUNCTIONS
 
 
-def _merge_kinds(values: Sequence[Value]) -> Kind:
-    kinds = NO_KIND
-    for value in values:
-        kinds |= value.kinds
-    return kinds
-
-
 def apply_operator(operands: Sequence[Value]) -> Value:
     """Returns the result of elementwise arithmetic on `operands`."""
-    kinds = _merge_kinds(operands)
+    kinds = merge_kinds(operands)
     if not kinds & PLACEMENT:
         is_python = all(x.has_kind(Kind.PYTHON) for x in operands) or kinds & VARIATION
         return Value(kinds & (VARIATION | Kind.PYTHON) if is_python else NO_KIND)
     arrays = [x for x in operands if x.has_kind(PLACEMENT)]
-    if any(x.is_tensor and not x.has_kind(Kind.CPU) for x in arrays):
+    if any(x.is_on_device for x in arrays):
         kinds &= ~(Kind.HOST | Kind.CPU | VARIATION)
     if not all(x.has_kind(Kind.SCALAR) for x in arrays):
         kinds &= ~Kind.SCALAR
@@ -208,7 +202,7 @@ def get_element(iterable: Value) -> Value:
 def apply_library_function(name: str, arguments: Arguments) -> Value:
     """Returns the result of the imported function with the qualified `name`."""
     library, function = name.partition(".")[0], name.rpartition(".")[2]
-    kinds = _merge_kinds(arguments.list_leaves())
+    kinds = merge_kinds(arguments.list_leaves())
     if re.match(r"(numpy\.)?random\.", name):
         if function in RANDOM_NUMBERS and "size" not in arguments.keywords:
             return Value(Kind.PYTHON | Kind.VARYING | Kind.RANDOM)
@@ -275,14 +269,14 @@ def is_transfer_to_device(method: str, call: ast.Call) -> bool:
     """Returns whether the method `call` can move its receiver to the device."""
     if method not in ("to", "type"):
         return method in ("cuda", "type_as")
-    dtype_pattern = r"|torch\.(?!device)\w+|.*\.dtype|bool|float|int" + "|dtype" * (method == "to")
-    is_cast = re.fullmatch(dtype_pattern, _format_target(call))
+    target = _format_target(call)
+    is_cast = DTYPE_ARGUMENT.fullmatch(target) or (method, target) == ("to", "dtype")
     return not (is_cast or is_transfer_to_host(method, call))
 
 
 def _returns_vector(name: str, first: Value, call: ast.Call) -> bool:
     if name in ("view", "reshape", "flatten"):
-        return list(map(ast.unparse, call.args)) == ["-1"] * (name != "flatten")
+        return list(map(ast.unparse, call.args)) == ([] if name == "flatten" else ["-1"])
     if name == "squeeze":  # of the result of `nonzero`
         return Kind.INTEGER | Kind.DYNAMIC in first.kinds
     is_preserved = name in RANK_PRESERVING_OPERATIONS and first.has_kind(Kind.VECTOR)
@@ -296,7 +290,7 @@ def _apply_operation(name: str, operands: Sequence[Value], arguments: Arguments)
     if FACTORIES.fullmatch(name) or name.startswith("new"):
         takes_data = name in ("tensor", "as_tensor", "from_numpy", "new_tensor") or "Tensor" in name
         if not takes_data:
-            kinds = Kind.DYNAMIC if _merge_kinds(leaves) & Kind.VARYING else NO_KIND
+            kinds = Kind.DYNAMIC if merge_kinds(leaves) & Kind.VARYING else NO_KIND
         if name.startswith("new") or (name == "as_tensor" and first.is_tensor):
             kinds |= first.kinds & PLACEMENT
         else:
@@ -312,7 +306,7 @@ def _apply_operation(name: str, operands: Sequence[Value], arguments: Arguments)
     if MASK_OPERATION.fullmatch(name) or re.search(r"bool|uint8|Bool|Byte", dtype):
         kinds |= Kind.MASK
     elif name in LAYOUT_OPERATIONS and not dtype:
-        kinds |= _merge_kinds(first.list_leaves()) & (Kind.MASK | Kind.INTEGER)
+        kinds |= merge_kinds(first.list_leaves()) & (Kind.MASK | Kind.INTEGER)
     elif name in INTEGER_OPERATIONS or (name == "where" and len(operands) == 1):
         kinds |= Kind.INTEGER
     all_operands = [*operands, *arguments.keywords.values()]

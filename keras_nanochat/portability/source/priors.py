@@ -66,13 +66,13 @@ def find_tensor_names(definitions: Definitions, scope: Scope) -> set[str]:
     for node in bindings.scope_nodes[scope]:
         match node:
             case ast.Attribute(value=ast.Name(id=name), attr=attribute) if attribute in attributes:
-                is_called = getattr(bindings.parents[node], "func", None) is node
-                names.update([name] * (is_called or attribute == "shape"))
+                if attribute == "shape" or getattr(bindings.parents[node], "func", None) is node:
+                    names.add(name)
             case ast.Call(args=[ast.Name(id=name), *_]) if _takes_tensor(bindings, node):
                 names.add(name)
             case ast.Subscript(value=ast.Name(id=name), slice=ast.Tuple(elts=indices)):
-                is_array = any(isinstance(x, ast.Slice) for x in indices)
-                names.update([name] * (is_array and not uses_numpy(bindings, scope)))
+                if ast.Slice in map(type, indices) and not uses_numpy(bindings, scope):
+                    names.add(name)
             case ast.If(test=ast.Name(id=name)) | ast.IfExp(test=ast.Name(id=name)):
                 conditions.add(name)
     if isinstance(scope, ast.FunctionDef) and scope.name == "forward":

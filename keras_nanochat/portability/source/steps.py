@@ -38,7 +38,7 @@ RARE_CONDITION = re.compile(
     r"|onnx)(_|$)"
 )
 USUAL_CONDITION = re.compile(r"(?i)(^|_)(init|inited|initted|initialized|isfinite)(_|$)")
-# In a training loop, these too.
+# Further identifiers that make a condition rare, but only in a training loop.
 RARE_LOOP_CONDITION = re.compile(
     r"(?i)(^|_)(log|logging|save|eval|print|time|step|steps|iter|epoch|i|it|idx|last)(_|$)"
 )
@@ -178,9 +178,8 @@ class Steps:
     def _has_dataset_loop(self, scope: Scope) -> bool:
         loops = (x for x in self._bindings.scope_nodes[scope] if isinstance(x, ast.For))
         headers = (f"{ast.unparse(x.target)} in {ast.unparse(x.iter)}" for x in loops)
-        return any(map(DATASET_LOOP.search, headers)) and not self._definitions.is_module_code(
-            scope
-        )
+        is_module_code = self._definitions.is_module_code(scope)
+        return not is_module_code and any(map(DATASET_LOOP.search, headers))
 
     def _is_public_helper(self, function: FunctionNode) -> bool:
         is_called = function in self._call_sites or self._bindings.find_function(function)
@@ -233,11 +232,8 @@ class Steps:
                 return True
             if isinstance(parent, ast.If) and child in parent.body:
                 exits = isinstance(parent.body[-1], (ast.Raise, ast.Break) if loop else ast.Raise)
-                if (
-                    exits
-                    or self._is_warning(parent)
-                    or self._is_rare_condition(parent.test, loop is not None)
-                ):
+                is_rare_condition = self._is_rare_condition(parent.test, loop is not None)
+                if exits or is_rare_condition or self._is_warning(parent):
                     return True
         return False
 
@@ -254,7 +250,7 @@ class Steps:
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             patterns = [USUAL_CONDITION]
         else:
-            patterns = [RARE_CONDITION, *[RARE_LOOP_CONDITION] * is_in_loop]
+            patterns = [RARE_CONDITION, RARE_LOOP_CONDITION] if is_in_loop else [RARE_CONDITION]
         nodes = (x for part in ast.walk(test) for x in ast.walk(self._bindings.resolve_value(part)))
         is_periodic = any(isinstance(x, ast.Mod) for x in nodes)
         # A path for the CPU is a fallback, or has no tensors on the device.

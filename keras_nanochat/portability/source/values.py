@@ -2,6 +2,8 @@
 
 import ast
 import enum
+import functools
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -83,6 +85,11 @@ class Value(NamedTuple):
         return self.has_kind(Kind.TENSOR)
 
     @property
+    def is_on_device(self) -> bool:
+        """Whether the value can be a tensor, and was not created on the CPU."""
+        return self.is_tensor and not self.has_kind(Kind.CPU)
+
+    @property
     def is_on_host(self) -> bool:
         """Whether the value is known not to be a tensor on the device."""
         return not (self.is_unknown or self.is_tensor)
@@ -98,7 +105,8 @@ class Value(NamedTuple):
         if self.items is None:
             return row
         items = [item for k, item in self.items if key is None or k is None or k == key]
-        return join_values(items + [row] * (not row.is_unknown)).add_kinds(row.kinds & Kind.CACHE)
+        candidates = items if row.is_unknown else [*items, row]
+        return join_values(candidates).add_kinds(row.kinds & Kind.CACHE)
 
     def add_item(self, key: Key, item: "Value") -> "Value":
         """Returns the container with `item` as another value at `key`."""
@@ -117,6 +125,11 @@ PYTHON = Value(Kind.PYTHON)
 TENSOR = Value(Kind.TENSOR)
 
 
+def merge_kinds(values: Iterable[Value]) -> Kind:
+    """Returns the properties that any of `values` has."""
+    return functools.reduce(operator.or_, (value.kinds for value in values), NO_KIND)
+
+
 def join_values(values: Iterable[Value]) -> Value:
     """Returns the union of `values`. `None` adds nothing to another value."""
     distinct = list(dict.fromkeys(values))
@@ -124,10 +137,9 @@ def join_values(values: Iterable[Value]) -> Value:
         distinct.remove(NONE)
     if len(distinct) <= 1:
         return distinct[0] if distinct else UNKNOWN
-    kinds = NO_KIND
+    kinds = merge_kinds(distinct)
     items: dict[Key, list[Value]] = {}
     for value in distinct:
-        kinds |= value.kinds
         for key, item in value.items or ():
             items.setdefault(key, []).append(item)
     if not all(x.has_kind(Kind.CPU) for x in distinct):

@@ -13,8 +13,7 @@ from keras_nanochat.portability.operators import (
     PACKING_FUNCTIONS,
     SINGLE_DEVICE_FUNCTIONS,
 )
-from keras_nanochat.portability.tracing.locations import Locator
-from keras_nanochat.portability.tracing.tracer import Cost, Issue, Tracer, list_tensors
+from keras_nanochat.portability.tracing.tracer import Cost, Issue, Locator, Tracer, list_tensors
 
 # Tensors on the emulated device report this device. The index tells it from the host's "cpu".
 DEVICE = torch.device("cpu", 0)

@@ -1,20 +1,120 @@
-"""Builds the user's model, and runs it eagerly and under a tracer."""
+"""Builds the user's model, runs it eagerly and under a tracer, and records each submodule."""
 
+import collections
 import contextlib
+import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
-from keras_nanochat.portability.tracing.divergence import ModuleRecorder
-from keras_nanochat.portability.tracing.locations import Locator, locate_definition
-from keras_nanochat.portability.tracing.tracer import Issue, Tracer, list_tensors
+from keras_nanochat.portability.comparison import errors
+from keras_nanochat.portability.tracing.tracer import (
+    Issue,
+    Location,
+    Locator,
+    Tracer,
+    list_tensors,
+    locate_definition,
+)
 
+RANDOM_FUNCTIONS = frozenset(
+    """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial
+    poisson gumbel_softmax""".split()  # noqa: SIM905
+)
+IN_PLACE_RANDOM_FUNCTIONS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
+BUILT_IN_DROPOUT_MODULES = (torch.nn.MultiheadAttention, torch.nn.RNNBase)
 MIN_STEPS = 4  # Fewer batches are repeated.
+
+
+class _SharedRandomness(TorchFunctionMode):
+    """Disables dropout, and draws other random numbers on the CPU. XLA's generator differs."""
+
+    def __torch_function__(
+        self, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if "dropout" in name:
+            return args[0] if args else kwargs["input"]
+        if name == "scaled_dot_product_attention":
+            kwargs.pop("dropout_p", None)
+            return function(*(0.0 if i == 4 else x for i, x in enumerate(args)), **kwargs)
+        if name not in RANDOM_FUNCTIONS and name not in IN_PLACE_RANDOM_FUNCTIONS:
+            return function(*args, **kwargs)
+        device = kwargs.pop("device", None) or next((x.device for x in list_tensors(args)), "cpu")
+        host_args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        result = function(*host_args, **kwargs).to(device)
+        return args[0].copy_(result) if name in IN_PLACE_RANDOM_FUNCTIONS else result
+
+
+class ModuleRecorder:
+    """Collects the values of one forward and backward pass of `model`.
+
+    Attributes:
+        sources: The submodule of each recorded value, and its location.
+    """
+
+    def __init__(self, model: torch.nn.Module, locator: Locator) -> None:
+        self.model, self.locator = model, locator
+        self.sources: dict[str, tuple[str, Location]] = {}
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._locations: dict[str, Location] = {}  # by submodule, in execution order
+        self._call_counts: collections.Counter[str] = collections.Counter()
+
+    @contextlib.contextmanager
+    def record_forward(self) -> Iterator[None]:
+        """Records the outputs of the submodules that run in the context."""
+        with contextlib.ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                if isinstance(module, BUILT_IN_DROPOUT_MODULES):
+                    module.eval()
+                if not isinstance(module, torch.jit.ScriptModule):  # TorchScript has no hooks.
+                    hook = functools.partial(self._record_output, name)
+                    stack.enter_context(module.register_forward_hook(hook))
+            stack.enter_context(_SharedRandomness())
+            yield
+
+    def _record_output(
+        self, name: str, module: torch.nn.Module, inputs: object, result: object
+    ) -> None:
+        self._call_counts[name] += 1
+        count, location = self._call_counts[name], self.locator.locate_module(module)
+        self._locations.setdefault(name, location)
+        for index, tensor in enumerate(list_tensors(result)):
+            if tensor.is_floating_point():
+                key = f"{name} (call {count}, output {index})"
+                self._outputs[key], self.sources[key] = tensor.detach().clone(), (name, location)
+
+    def build_record(self) -> dict[str, Any]:
+        """Returns the record that `errors.compare_records` takes."""
+        gradients, ranks = {}, {name: -index for index, name in enumerate(self._locations)}
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        owners = {name: self._find_owner(name) for name in weights}
+        for name in sorted(weights, key=lambda name: ranks.get(owners[name], 0)):  # backward order
+            weight, owner = weights[name], owners[name]
+            if weight.requires_grad and weight.is_floating_point():
+                gradients[name] = torch.zeros(weight.shape) if weight.grad is None else weight.grad
+                self.sources[name] = owner, self._locations.get(owner, self.locator.default)
+        sections = {"outputs": self._outputs, "gradients": gradients}
+        return {"steps": []} | {
+            kind: {name: _compute_sketch(tensor) for name, tensor in tensors.items()}
+            for kind, tensors in sections.items()
+        }
+
+    def _find_owner(self, path: str) -> str:
+        """Returns the innermost submodule that ran and contains the weight at `path`."""
+        while path and (path := path.rpartition(".")[0]) not in self._locations:
+            pass
+        return path
+
+
+def _compute_sketch(tensor: torch.Tensor) -> errors.Sketch:
+    return errors.compute_sketch(tensor.cpu().to_dense().float().numpy())
 
 
 class ContractError(ValueError):
@@ -27,7 +127,7 @@ def _set_seeds() -> None:
 
 
 def _compute_loss(result: object) -> torch.Tensor | None:
-    """Weights the outputs unevenly. Their plain sum is constant after a softmax or a norm."""
+    """Returns a weighted sum of the outputs. A plain sum is constant after a softmax or a norm."""
     terms = [
         (x.flatten().float() * torch.arange(x.numel(), device=x.device).float().cos()).sum()
         for x in list_tensors(result)
@@ -91,23 +191,18 @@ class PortRun:
         _set_seeds()
         return model
 
-    def run_eagerly(self) -> tuple[dict, ModuleRecorder]:
-        """Runs every step, so that the model's own errors show. Returns the reference record."""
+    def run_eagerly(self) -> None:
+        """Runs every step on the CPU, which raises the errors that do not depend on the device."""
         model = self._build_model()
         for batch in self.step_batches:
             if (loss := _compute_loss(_call_model(model, batch, torch.clone)())) is not None:
                 loss.backward(retain_graph=True)
-        return self.record_eagerly(self._build_model())
 
-    def record_with_rounded_weights(self) -> dict:
-        """Returns eager torch's record for weights that are rounded to bfloat16."""
+    def record_eagerly(self, round_weights: bool = False) -> tuple[dict, ModuleRecorder]:
+        """Returns the first batch's record on the CPU. `round_weights` rounds to bfloat16."""
         model = self._build_model()
-        for weight in (x for x in model.parameters() if x.is_floating_point()):
+        for weight in (x for x in model.parameters() if round_weights and x.is_floating_point()):
             weight.data = weight.data.bfloat16().to(weight.dtype)
-        return self.record_eagerly(model)[0]
-
-    def record_eagerly(self, model: torch.nn.Module) -> tuple[dict, ModuleRecorder]:
-        """Returns the record of the first batch on the CPU, and its recorder."""
         recorder = ModuleRecorder(model, self.locator)
         call = _call_model(model, self.batches[0], torch.clone)
         with recorder.record_forward():
@@ -117,7 +212,7 @@ class PortRun:
         return recorder.build_record(), recorder
 
     def _build_device_model(self, tracer: Tracer) -> torch.nn.Module:
-        """Ties the weights again after the move, so that one fault does not hide the others."""
+        """Ties the weights again after the move, so that untying does not hide other findings."""
         tracer.transfer_model(model := self._build_model())
         for first_path, *other_paths in self._list_tied_paths():
             for owner, _, name in (path.rpartition(".") for path in other_paths):

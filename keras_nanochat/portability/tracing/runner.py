@@ -2,22 +2,11 @@
 
 import importlib.util
 import os
-import pickle
-import subprocess
-import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from keras_nanochat.portability import functions
+from keras_nanochat.portability import workers
 
-WORKER_SCRIPT = """import os, sys
-sys.modules["tensorflow"] = None  # Its copies of LLVM and XLA conflict with torch's.
-sys.path[:1] = sys.argv.pop(1).split(os.pathsep)  # the parent's module search path
-directory, sys.argv = sys.argv[1], ["keras-nanochat"]  # The package then does not import Keras.
-from keras_nanochat.portability.tracing import worker
-worker.main(directory)"""
 # A TPU host has no GPU. A function under `torch.compile` would hide its lines from the tracer.
 WORKER_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "TORCH_COMPILE_DISABLE": "1"}
 
@@ -62,39 +51,20 @@ def port(
         print(finding["line"], finding["problem"], finding["fix"])
     ```
     """
-    is_name = isinstance(function, str) and functions.FUNCTION_PATTERN.fullmatch(function)
+    is_name = isinstance(function, str) and workers.FUNCTION_PATTERN.fullmatch(function)
     if not (is_name or (callable(function) and not hasattr(function, "state_dict"))):
         raise ValueError(
             f"function={function!r:.80} must be a function or FILE.py:FUNCTION. It returns a "
             "`torch.nn.Module` and a list of batches."
         )
-    for name, value in (("tolerance", tolerance), ("gradient_tolerance", gradient_tolerance)):
-        if value is not None and not value >= 0:
-            raise ValueError(f"{name}={value} must be at least 0.")
+    overrides = workers.check_tolerances(tolerance=tolerance, gradient_tolerance=gradient_tolerance)
     if not importlib.util.find_spec("torch"):
         raise ImportError("`port` requires torch. Install this package's `torch` extra.")
-    tolerances = {"outputs": tolerance, "gradients": gradient_tolerance}
-    job = {
-        "function": function,
-        "tolerances": {k: v for k, v in tolerances.items() if v is not None},
-    }
-    with tempfile.TemporaryDirectory() as directory:
-        Path(directory, "job.pickle").write_bytes(functions.serialize_job(job))
-        process = subprocess.run(
-            [sys.executable, "-c", WORKER_SCRIPT, functions.get_search_path(), directory],
-            env=os.environ | WORKER_ENVIRONMENT,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
-        if not (report_path := Path(directory, "report.pickle")).exists():
-            last_line = (process.stdout.strip() or "none").splitlines()[-1]
-            raise OSError(
-                f"The worker exited with status {process.returncode}. If it ran out of memory, "
-                f"build a smaller model. Last log line: {last_line}"
-            )
-        report = pickle.loads(report_path.read_bytes())
-    if "error" in report:
-        raise ValueError(report["error"]) from RuntimeError(report["trace"])
-    return report
+    with workers.start_worker(os.environ | WORKER_ENVIRONMENT, import_keras=False) as call_function:
+        return call_function(_run_port, function, overrides)
+
+
+def _run_port(*args: Any) -> dict[str, Any]:
+    from keras_nanochat.portability.tracing import worker  # Only the worker process imports torch.
+
+    return worker.run_port(*args)

@@ -10,8 +10,7 @@ import torch_xla
 from torch.utils import _pytree as pytree
 from torch_xla.debug import metrics
 
-from keras_nanochat.portability.tracing.locations import Location, Locator
-from keras_nanochat.portability.tracing.tracer import Cost, Tracer, list_tensors
+from keras_nanochat.portability.tracing.tracer import Cost, Location, Locator, Tracer, list_tensors
 
 
 def _get_metric_count(name: str) -> int:

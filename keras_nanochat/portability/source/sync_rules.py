@@ -1,0 +1,205 @@
+"""Rules for code that converts a device tensor to a Python value, or branches on one."""
+
+import ast
+import re
+
+from keras_nanochat.portability.source import operations
+from keras_nanochat.portability.source.analysis import (
+    Problem,
+    Program,
+    indexes_tensor,
+    list_indices,
+    list_sizes,
+)
+from keras_nanochat.portability.source.priors import CACHE_NAME
+from keras_nanochat.portability.source.steps import TORCHSCRIPT_COMPILERS
+from keras_nanochat.portability.source.values import NONE, Kind
+
+# The index and the name of each mask argument, and the keyword that skips its inspection.
+CAUSAL_MASK_ARGUMENTS = {
+    "TransformerEncoder": [(1, "mask", "is_causal")],
+    "TransformerDecoder": [(2, "tgt_mask", "tgt_is_causal")],
+    "Transformer": [(2, "src_mask", "src_is_causal"), (3, "tgt_mask", "tgt_is_causal")],
+}
+VALIDATION_PATTERN = re.compile("set_default_validate_args")
+
+
+def _describe_python_call(program: Program, node: ast.Call) -> str:
+    """Returns a description of `node` if it passes a tensor to a function of Python values."""
+    name = getattr(node.func, "id", "") or program.get_called_name(node)
+    values = [program.get_value(x) for x in node.args]
+    has_tensor = any(x.is_tensor for x in values)
+    has_elements = any(leaf.is_tensor for x in values[:1] if x.items for leaf in x.list_leaves())
+    if name in ("int", "float", "bool", "range", "str", "round") or name.startswith("math."):
+        return f"`{name}()` of a tensor" if has_tensor else ""
+    if name in ("max", "min", "sorted", "any", "all") and not node.keywords:
+        return f"Python's `{name}()` of tensors" if has_tensor or has_elements else ""
+    if name == "print" or getattr(node.func, "attr", "") == "format":
+        return "printing a tensor" if has_tensor else ""
+    is_constructor = re.fullmatch(r"torch\.(tensor|as_tensor|(cuda\.)?\w*Tensor)", name)
+    return f"`{name}` of a list of tensors" if is_constructor and has_elements else ""
+
+
+def describe_host_read(program: Program, node: ast.AST) -> str:
+    """Returns a description of `node` if it converts a device tensor to a Python value."""
+    match node:
+        case ast.Call(func=ast.Attribute(attr="item" | "tolist" | "cpu" as method), args=[]):
+            return f"`.{method}()`" if program.get_tensor_method(node) else ""
+        case ast.Call(func=ast.Attribute(attr="numpy", value=array)) if program.is_tensor(array):
+            # In a script that runs on CUDA, this call shows its receiver to be on the host.
+            return "`.numpy()`" if program.steps.is_in_forward(node) else ""
+        case ast.Call():
+            name, operands = program.get_operation(node)
+            if operations.is_transfer_to_host(name, node) and program.is_tensor(operands[0]):
+                return f"`.{name}()` to a CPU tensor"
+            if name in ("equal", "allclose") and any(map(program.may_be_tensor, operands[:2])):
+                return f"`{name}`"
+            values = list(map(program.get_value, operands))
+            if name == "clamp" and {x.is_tensor for x in values[1:] if x.kinds} == {True, False}:
+                return "" if NONE in values else "`clamp` between a number and a tensor"
+            fill_values = {"full": operands[1:2], "new_full": operands[2:3], "fill": operands[1:2]}
+            if any(map(program.is_tensor, fill_values.get(name, ()))):
+                return "a tensor as a fill value"
+            if any(size.is_tensor for size in list_sizes(program, node)):
+                return f"a tensor as a size in `{name}`"
+            return _describe_python_call(program, node)
+        case ast.Subscript():
+            bounds, indices = list_indices(node)
+            container = program.get_value(node.value)
+            is_list = container.items is not None and not container.has_kind(Kind.DICTIONARY)
+            statement = program.parents[node]
+            if isinstance(statement, ast.Assign) and node in statement.targets:
+                source = program.get_value(statement.value)
+                if container.has_kind(Kind.CPU) and source.is_on_device:
+                    return "copying into a CPU tensor"
+            for index in filter(program.is_tensor, indices):
+                value = program.get_value(index)
+                is_scalar = value.has_kind(Kind.SCALAR) and not value.has_kind(Kind.MASK)
+                if is_scalar or (is_list and not container.is_tensor):
+                    return "a tensor as an integer index"
+            # `check_dynamic_slice` reports the slices of tensors.
+            is_read = any(map(program.is_tensor, bounds)) and not indexes_tensor(program, node)
+            return "a tensor as a slice's bound" if is_read else ""
+        case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
+            is_key = isinstance(node.left, ast.Constant) and isinstance(node.left.value, str)
+            is_search = program.is_tensor(container) and not program.get_value(container).items
+            return "`in` on a tensor" if is_search and not is_key else ""
+        case ast.BinOp(op=ast.Mult(), left=ast.List()) if program.is_tensor(node.right):
+            return "a tensor as a list's length"
+        case ast.FormattedValue() if program.is_tensor(node.value):
+            return "formatting a tensor"
+    return ""
+
+
+def check_host_read(program: Program, node: ast.AST) -> Problem | None:
+    if not (cause := describe_host_read(program, node)):
+        return None
+    if program.steps.is_in_step(node):
+        return Problem("item_in_loop", f"{cause} forces a device sync every step")
+    text = ast.unparse(node) if cause == "`.item()`" else ""
+    if CACHE_NAME.search(text):
+        return Problem("item_in_loop", "`.item()` on a cache forces a device sync every token")
+    # A training loop whose loss is computed in another function.
+    if "loss" in text and _iterates_over_steps(loop := program.find_loop(node)):
+        problem = Problem("item_in_loop", "`.item()` forces a device sync every step")
+        return None if program.steps.is_rare(node, loop) else problem
+    return None
+
+
+def _iterates_over_steps(loop: ast.For | ast.While | None) -> bool:
+    """Returns whether `loop` iterates over steps or batches, rather than epochs or results."""
+    if not isinstance(loop, ast.For):
+        return loop is not None
+    header = f"{ast.unparse(loop.target)} {ast.unparse(loop.iter)}"
+    return bool(re.search(r"loader|batch|step|range\(", header)) and "epoch" not in header
+
+
+def _is_condition(program: Program, node: ast.AST) -> bool:
+    """Returns whether Python takes the truth value of `node`."""
+    match parent := program.parents.get(node):
+        case ast.If() | ast.IfExp() | ast.While() | ast.Assert():
+            return node is parent.test
+        case ast.BoolOp():
+            return node is not parent.values[-1] or _is_condition(program, parent)
+        case ast.comprehension():
+            return node in parent.ifs
+    return isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
+
+
+def check_data_branch(program: Program, node: ast.AST) -> Problem | None:
+    value = program.get_value(node)
+    if not value.is_tensor or isinstance(node, ast.BoolOp) or not _is_condition(program, node):
+        return None
+    # Any other tensor has no truth value, so the variable holds something else here.
+    is_single = value.has_kind(Kind.MASK | Kind.SCALAR) or isinstance(node, ast.Subscript)
+    if not (is_single and value.items is None and program.steps.is_repeated(node)):
+        return None
+    if program.steps.find_compilers(program.find_function(node)) & set(TORCHSCRIPT_COMPILERS):
+        return Problem("script_control_flow", "TorchScript reads this condition on the host")
+    return Problem("data_branch", "a branch on a tensor forces a device sync, and fails on JAX")
+
+
+def check_distribution(program: Program, node: ast.AST) -> Problem | None:
+    match node:
+        case ast.Call(func=ast.Attribute(attr="log_prob" | "cdf", value=receiver)):
+            value = program.get_value(receiver)
+        case ast.Call() if program.get_called_name(node):
+            value = program.get_value(node)
+            leaves = map(program.get_value, program.get_operation(node)[1])
+            if not any(x.is_tensor or x.is_unknown for x in leaves):
+                return None
+        case _:
+            return None
+    if not any(x.startswith("torch.distributions.") for x in value.list_library_classes()):
+        return None
+    if program.file_mentions(node, VALIDATION_PATTERN) or not program.steps.is_in_step(node):
+        return None
+    text = "a distribution branches on its arguments, which syncs, unless `validate_args=False`"
+    return Problem("data_branch", text)
+
+
+def check_causal_mask(program: Program, node: ast.AST) -> Problem | None:
+    if not isinstance(node, ast.Call):
+        return None
+    for name in program.get_value(node.func).list_library_classes():
+        for index, keyword, hint in CAUSAL_MASK_ARGUMENTS.get(name.rpartition(".")[2], ()):
+            keywords = {x.arg: x.value for x in node.keywords}
+            mask = keywords.get(keyword, node.args[index] if index < len(node.args) else None)
+            if mask and program.may_be_tensor(mask) and hint not in keywords:
+                text = f"without `{hint}`, the layer syncs to test whether `{keyword}` is causal"
+                return Problem("data_branch", text) if program.steps.is_in_step(node) else None
+    return None
+
+
+def _controls_computation(program: Program, header: ast.AST) -> bool:
+    """Returns whether the condition or iterable `header` decides if a tensor operation runs."""
+    region = program.parents[header]
+    if isinstance(region, ast.comprehension):
+        region = program.parents[region]
+    if any(isinstance(x, ast.Return | ast.Break | ast.Continue) for x in ast.walk(region)):
+        region = program.find_loop(header) or program.find_function(header) or region
+    nodes = set(ast.walk(region)) - set(ast.walk(header))
+    computations = (x for x in nodes if isinstance(x, ast.Call | ast.BinOp | ast.Subscript))
+    return any(program.is_tensor(x) and not program.steps.is_rare(x) for x in computations)
+
+
+def check_python_branch(program: Program, node: ast.AST) -> Problem | None:
+    parent = program.parents.get(node)
+    if isinstance(parent, ast.For | ast.comprehension) and node is parent.iter:
+        is_range = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range"
+        operands, subject = getattr(node, "args", []) if is_range else [], "iteration count"
+    elif isinstance(parent, ast.If | ast.IfExp | ast.While) and node is parent.test:
+        operands, subject = [node], "branch"
+    else:
+        return None
+    values = [x for x in map(program.get_value, operands) if not x.is_tensor and x.items is None]
+    is_random = any(x.has_kind(Kind.RANDOM) for x in values)
+    # A read within the condition has its own finding.
+    is_read = any(x.has_kind(Kind.READ) for x in values)
+    is_read = is_read and not any(describe_host_read(program, x) for x in ast.walk(node))
+    if not ((is_random or is_read) and program.steps.is_in_step_function(node)):
+        return None
+    if _controls_computation(program, node):
+        cause = f"a {'random' if is_random else 'data-dependent'} {subject}"
+        return Problem("python_branch", f"{cause} changes the graph, and each graph recompiles")
+    return None
