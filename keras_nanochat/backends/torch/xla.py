@@ -61,7 +61,9 @@ def get_device_info() -> DeviceInfo:
     """Returns the properties of the one XLA device that this process uses."""
     if not is_lazy():
         properties = torch.tpu.get_device_properties()
-        return DeviceInfo("tpu", properties.name, 1, properties.hbm_bytes_per_device, True)
+        # torch-tpu 0.2.0, which Colab has, only has `total_memory`.
+        memory_bytes = getattr(properties, "hbm_bytes_per_device", None) or properties.total_memory
+        return DeviceInfo("tpu", properties.name, 1, memory_bytes, True)
     from torch_xla import runtime
     from torch_xla.core import xla_model
 
@@ -103,7 +105,7 @@ def wrap_step(function: Function) -> Function:
 
 
 def transfer_arrays(tree: Any) -> Any:
-    """Copies NumPy arrays to the device, scalars as vectors: XLA compiles the scalars 0 and 1 in."""
+    """Copies NumPy arrays to the device. Scalars are reshaped: XLA makes 0 and 1 constants."""
     return pytree.tree_map_only(
         np.ndarray, lambda x: keras.ops.convert_to_tensor(np.atleast_1d(x)).reshape(x.shape), tree
     )

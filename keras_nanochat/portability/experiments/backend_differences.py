@@ -24,7 +24,7 @@ def embedding_out_of_range(on: Runtime) -> object:
 
     Cause: A compiled XLA program cannot raise, so a lookup has to return something.
     Portable: Check ids on the host, before they reach the device.
-    Here: model/backbone.py: `check_ids` rejects out-of-range ids.
+    Here: model/base.py: `check_ids` rejects out-of-range ids.
     """
     return on.import_module("keras").layers.Embedding(4, 1, "ones")(on.ops.array([9]))
 

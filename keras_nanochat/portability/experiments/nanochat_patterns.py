@@ -115,7 +115,7 @@ def norm_epsilon(on: Runtime) -> object:
 
     Cause: torch's default is float32's epsilon, 2**-23, and Keras's is 1e-7.
     Portable: Set the epsilon explicitly.
-    Here: model/ops.py: `NORM_EPSILON` is torch's default.
+    Here: config/architecture.py: `NORM_EPSILON` is torch's default.
     """
     x = on.generate_tensor(4) / 1024
     return on.ops.rms_normalization(x) if on.jax else on.torch.nn.functional.rms_norm(x, (4,))
