@@ -153,7 +153,8 @@ def _is_xla_selected() -> bool:
 
 def _run_sides(job: dict[str, Any], sides: list[dict[str, str]]) -> list[dict]:
     """Starts both workers concurrently, and runs them sequentially so they can share a TPU."""
-    environment, records = dict(os.environ), []
+    records: list[dict] = []
+    environment = dict(os.environ)
     if _is_xla_selected():  # The backend "torch" is never on XLA.
         del environment["KERAS_TORCH_DEVICE"]
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
