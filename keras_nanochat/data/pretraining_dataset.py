@@ -15,7 +15,7 @@ from keras_nanochat.data.dataset import (
     build_batch,
     pad_batch,
 )
-from keras_nanochat.data.discovery import corpus, shard_plan
+from keras_nanochat.data.discovery import climbmix, corpus
 from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
 from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.readers.chunks import CorpusChunk
@@ -85,7 +85,7 @@ class Pretraining(BatchDataset):
         self.packing, self.seed, self.streams = packing, seed, streams
         local_count = streams // process_count
         self.local_streams = range(process_index * local_count, (process_index + 1) * local_count)
-        self._is_planned = shard_plan.has_planned_chunks(pieces)
+        self._is_planned = climbmix.has_planned_chunks(pieces)
         for stream in self.local_streams:
             if not any(self._is_planned or c.read_documents() for c in pieces[stream::streams]):
                 raise ValueError(
@@ -158,8 +158,8 @@ def get_corpus_resume_config(chunks: Sequence[CorpusChunk]) -> dict[str, str]:
 
 def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
     """Hashes the chunk sizes and the first chunk's text, which do not depend on the path."""
-    if shard_plan.has_planned_chunks(chunks):
-        return shard_plan.compute_plan_fingerprint(chunks)
+    if climbmix.has_planned_chunks(chunks):
+        return climbmix.compute_plan_fingerprint(chunks)
     sizes = repr([(chunk.byte_count, chunk.text_range) for chunk in chunks])
     texts = [sizes, *chunks[0].read_documents(as_saved=True)]
     return compute_fingerprint(text.encode(errors="replace") for text in texts)

@@ -1,14 +1,17 @@
 """Retries with exponential backoff, for every download."""
 
 import re
+import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import tenacity
 
 from keras_nanochat.utils.logging import logger
 
-MAX_ATTEMPTS = 8
+MAX_ATTEMPTS = 8  # about two minutes
+MAX_OUTAGE_ATTEMPTS = 36  # about 30 minutes, for data that a run in progress needs
 INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS = 1.0, 60.0
 TIMEOUT_SECONDS = 30.0  # For connecting, and between two reads.
 TRANSIENT_STATUS_CODES = (408, 429, 500, 502, 503, 504)
@@ -48,7 +51,7 @@ def retry_download[Result](
 
     Any other error, or the last one, is raised as `OSError` with `description` and `hint`.
     """
-    max_attempts = min(max_attempts or MAX_ATTEMPTS, MAX_ATTEMPTS)
+    max_attempts = max_attempts or MAX_ATTEMPTS
 
     def log_retry(state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
@@ -62,12 +65,20 @@ def retry_download[Result](
         stop=tenacity.stop_after_attempt(max_attempts),
         wait=tenacity.wait_exponential(INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS),
         before_sleep=log_retry,
+        sleep=_sleep_unless_exiting,
         reraise=True,
     )
     try:
         return retrying(function)
     except Exception as error:
         raise OSError(f"Could not fetch {description}: {_format_error(error)}\n{hint}") from error
+
+
+def _sleep_unless_exiting(seconds: float) -> None:
+    """Sleeps, but lets the interpreter exit, which first joins the threads that prefetch data."""
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(round(seconds)):
+            pool.submit(time.sleep, 1).result()  # `submit` raises once the interpreter is exiting.
 
 
 def _format_error(error: BaseException | None) -> str:

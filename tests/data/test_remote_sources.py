@@ -18,11 +18,10 @@ import pytest
 from fake_hub import connect_to_hub
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import _registry
-from helpers import build_tiny_lm, generate_stories, write_bundle
+from helpers import build_tiny_lm, generate_stories, run_script, write_bundle
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery import climbmix as download
-from keras_nanochat.data.discovery import remote, shard_plan
+from keras_nanochat.data.discovery import climbmix, remote
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
 from keras_nanochat.evaluation import bundle
 from keras_nanochat.run_store import mirror
@@ -65,12 +64,12 @@ def bucket(monkeypatch):
 
 
 @pytest.fixture
-def climbmix(hub):
+def shards(hub):
     shards = {
         name: format_parquet(generate_stories(64, seed), row_group_size=2)
         for seed, name in enumerate(SHARD_NAMES)
     }
-    hub.repositories[f"datasets/{download.CLIMBMIX}"] = shards
+    hub.repositories[f"datasets/{climbmix.CLIMBMIX}"] = shards
     return shards
 
 
@@ -127,13 +126,13 @@ def test_tokenizer_trains_from_a_bucket(bucket):
     assert (summary["train_documents"], summary["validation_documents"]) == (95, 5)
 
 
-def test_download_that_does_not_fit_is_rejected_first(bucket, hub, climbmix, tmp_path, monkeypatch):
+def test_download_that_does_not_fit_is_rejected_first(bucket, hub, shards, tmp_path, monkeypatch):
     bucket.pipe("gs://b/a.txt", b"a" * 100)
     limit_free_space(monkeypatch, 99)
     with pytest.raises(OSError, match="XDG_CACHE_HOME"):
         load_corpus("gs://b/a.txt")
     limit_free_space(monkeypatch, 3 * 10**8)
-    for function in (kn.download, shard_plan.plan_shards):
+    for function in (kn.download, climbmix.plan_shards):
         with pytest.raises(OSError, match=r"4 shards needs 0\.40 GB .* has 0\.30 GB free"):
             function(tmp_path / "data", 3)
     assert not bucket.downloaded_names and not hub.fetched
@@ -176,10 +175,10 @@ def test_local_path_is_never_a_hub_id(tmp_path, monkeypatch):
     assert remote.is_remote("owner/name")
 
 
-def test_download_retries_server_errors(hub, climbmix, tmp_path, capsys):
+def test_download_retries_server_errors(hub, shards, tmp_path, capsys):
     hub.failures[SHARD_NAMES[0]] = [503, 500]
     assert kn.download(tmp_path / "data", 1)["fetched"] == 2
-    assert (tmp_path / "data" / SHARD_NAMES[0]).read_bytes() == climbmix[SHARD_NAMES[0]]
+    assert (tmp_path / "data" / SHARD_NAMES[0]).read_bytes() == shards[SHARD_NAMES[0]]
     log = capsys.readouterr().err
     assert "Attempt 2 of 8 to fetch shard_00000" in log and "(2 of 2)" in log
 
@@ -192,7 +191,7 @@ def test_download_retries_server_errors(hub, climbmix, tmp_path, capsys):
 
 def test_backoff_is_exponential_and_only_for_transient_errors(monkeypatch):
     monkeypatch.setattr(downloads, "INITIAL_BACKOFF_SECONDS", 1)
-    monkeypatch.setattr("tenacity.nap.time.sleep", (delays := []).append)
+    monkeypatch.setattr(downloads, "_sleep_unless_exiting", (delays := []).append)
 
     def raise_error(error):
         raise error
@@ -232,15 +231,15 @@ def test_bundle_download_times_out_and_retries(hub, tmp_path, monkeypatch):
     assert bundle.read_bundle() == bundle.read_bundle(directory) and not hub.failures["b.zip"]
 
 
-def test_planned_shards_are_downloaded_as_training_reaches_them(hub, climbmix, tmp_path):
-    lm, plan_path = build_tiny_lm(trained=False), shard_plan.plan_shards(tmp_path / "first", 8)
+def test_planned_shards_are_downloaded_as_training_reaches_them(hub, shards, tmp_path):
+    lm, plan_path = build_tiny_lm(trained=False), climbmix.plan_shards(tmp_path / "first", 8)
     dataset = kn.data.pretraining(plan_path, lm, batch_size=1)
     resume_config = dataset.get_resume_config()
     assert not hub.fetched
     iterator = iter(dataset)
     batches = [next(iterator)]
     assert get_fetched_names(hub) == SHARD_NAMES[:3]
-    while dataset.get_state(len(batches))[0]["position"][1] < 6 * shard_plan.CHUNKS_PER_SHARD:
+    while dataset.get_state(len(batches))[0]["position"][1] < 6 * 16:
         batches.append(next(iterator))
     step, state = len(batches), dataset.get_state(len(batches))
     while dataset.get_token_usage(len(batches))["epoch"] == 1:
@@ -252,10 +251,64 @@ def test_planned_shards_are_downloaded_as_training_reaches_them(hub, climbmix, t
     assert sorted(tokens[tokens != lm.tokenizer.start_token_id]) == expected
 
     hub.fetched.clear()
-    resumed = kn.data.pretraining(shard_plan.plan_shards(tmp_path / "new", 8), lm, batch_size=1)
+    resumed = kn.data.pretraining(climbmix.plan_shards(tmp_path / "new", 8), lm, batch_size=1)
     assert resumed.get_resume_config() == resume_config
     np.testing.assert_array_equal(next(resumed.iterate_batches(step, state))[1], batches[step][1])
     assert get_fetched_names(hub) == SHARD_NAMES[6:8]
-    shorter = kn.data.pretraining(shard_plan.plan_shards(tmp_path / "new", 7), lm, batch_size=1)
+    shorter = kn.data.pretraining(climbmix.plan_shards(tmp_path / "new", 7), lm, batch_size=1)
     assert shorter.get_resume_config()["data identity"] != resume_config["data identity"]
     assert read_documents(plan_path, "validation") == generate_stories(64, 8)
+
+
+def test_plan_keeps_the_fingerprint_of_release_0_3_0(tmp_path):
+    (plan_path := tmp_path / "climbmix_2.shards").write_text(
+        '{"format_version": 1, "num_files": 2}'
+    )
+    chunks = load_corpus(plan_path)
+    assert [chunk.byte_count for chunk in chunks] == [15_625_000] * 32
+    assert climbmix.compute_plan_fingerprint(chunks) == "ca0ee9deb2c52678"
+
+
+def test_tinystories_downloads_only_the_required_shards(hub, tmp_path):
+    repository, names, *_ = climbmix.CORPORA["tinystories"]
+    hub.repositories[f"datasets/{repository}"] = {name: format_parquet([name]) for name in names}
+    counts = [climbmix.count_shards("tinystories", size) for size in (0, 1e8, 5e8, 1e12)]
+    assert counts == [1, 1, 2, 4]
+    plan_path = climbmix.plan_shards(tmp_path / "data", 2, "tinystories")
+    assert not hub.fetched
+    assert read_documents(plan_path) == names[:2]
+    assert read_documents(plan_path, "validation") == names[-1:]
+    assert get_fetched_names(hub) == [*names[:2], names[-1]]
+
+
+def test_outage_is_retried_for_longer_than_a_first_download(hub, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads, "INITIAL_BACKOFF_SECONDS", 1)
+    monkeypatch.setattr(downloads, "_sleep_unless_exiting", (delays := []).append)
+    monkeypatch.setattr(climbmix, "PREFETCH_SHARD_COUNT", 0)
+    first_chunk, *_, last_chunk = load_corpus(climbmix.plan_shards(tmp_path / "data", 2))
+    hub.failures[SHARD_NAMES[0]] = [503] * 8
+    with pytest.raises(OSError, match="Could not fetch shard_00000"):
+        first_chunk.read_documents()
+    assert sum(delays) == 123 and first_chunk.read_documents()
+
+    delays.clear()
+    hub.failures[SHARD_NAMES[1]] = [503] * 50
+    with pytest.raises(OSError, match=r"Could not fetch shard_00001.*503.*\n.*network connection"):
+        last_chunk.read_documents()
+    assert sum(delays) == 1803 and last_chunk.read_documents()
+
+
+def test_retrying_thread_does_not_delay_exit():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+from keras_nanochat.utils import downloads
+def fail_download():
+    attempted.set()
+    raise ConnectionError
+attempted, downloads.INITIAL_BACKOFF_SECONDS = Event(), 60
+ThreadPoolExecutor().submit(downloads.retry_download, fail_download, "a file")
+attempted.wait()
+"""
+    log = run_script(script).stderr
+    assert "Attempt 1 of 8" in log and "Attempt 2" not in log

@@ -1,14 +1,27 @@
-"""Downloads upstream's pretraining shards."""
+"""The built-in corpora, ClimbMix and TinyStories, whose shards are on the Hugging Face Hub.
 
+`download` fetches shards in advance. `plan_shards` fetches each one when it is first read.
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
 import os
+import threading
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+import filelock
 import huggingface_hub
 
+from keras_nanochat.data.readers.chunking import split_into_chunks
+from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.run_store.mirror import get_remote_url
-from keras_nanochat.utils.downloads import retry_download
-from keras_nanochat.utils.files import check_disk_space
+from keras_nanochat.utils.downloads import MAX_OUTAGE_ATTEMPTS, retry_download
+from keras_nanochat.utils.files import check_disk_space, write_atomically
+from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
 from keras_nanochat.utils.prefetch import prefetch_map
@@ -17,6 +30,55 @@ CLIMBMIX = "karpathy/climbmix-400b-shuffle"
 VALIDATION_SHARD = 6542  # The last index, so it sorts last in any subset of the shards.
 # Upstream's approximate sizes of a shard: compressed, and as text.
 SHARD_FILE_BYTES, SHARD_TEXT_BYTES = 100_000_000, 250_000_000
+PLAN_SUFFIX, PLAN_FORMAT_VERSION = ".shards", 1
+PREFETCH_SHARD_COUNT = 2
+# A shard's row groups are unknown before its download, so it has a fixed number of chunks, each
+# about one shuffle window. This value determines the batches.
+CHUNK_TEXT_BYTES = SHARD_TEXT_BYTES // 16
+
+
+class HubCorpus(NamedTuple):
+    """The shards of a corpus, of which the last is for validation, and their approximate sizes."""
+
+    repository: str
+    file_names: Sequence[str]
+    shard_file_bytes: int
+    shard_text_bytes: int
+
+
+CORPORA = {
+    "climbmix": HubCorpus(
+        CLIMBMIX,
+        [f"shard_{index:05d}.parquet" for index in range(VALIDATION_SHARD + 1)],
+        SHARD_FILE_BYTES,
+        SHARD_TEXT_BYTES,
+    ),
+    # Eldan and Li, 2023. The licence is CDLA-Sharing-1.0.
+    "tinystories": HubCorpus(
+        "roneneldan/TinyStories",
+        [
+            "data/train-00000-of-00004-2d5a1467fff1081b.parquet",
+            "data/train-00001-of-00004-5852b56a2bd28fd9.parquet",
+            "data/train-00002-of-00004-a26307300439e943.parquet",
+            "data/train-00003-of-00004-d243063613e5a057.parquet",
+            "data/validation-00000-of-00001-869c898b519ad725.parquet",
+        ],
+        shard_file_bytes=250_000_000,
+        shard_text_bytes=470_000_000,
+    ),
+}
+
+
+class Shard(NamedTuple):
+    """The file `name` of `corpus`, whose local copy is below `directory`."""
+
+    corpus: HubCorpus
+    name: str
+    directory: Path
+
+    @property
+    def path(self) -> Path:
+        return self.directory / self.name
 
 
 def download(
@@ -47,44 +109,157 @@ def download(
     """
     check_range("num_workers", num_workers, 1)
     directory = Path(out).expanduser()
-    paths = list_shard_paths(directory, num_files)
-    check_shard_space(paths)
-    if missing_paths := [path for path in paths if not path.exists()]:
-        # Validation first: after an interruption, no training shard can be mistaken for it.
-        missing_paths.sort(key=lambda path: path != paths[-1])
-        logger.info(f"Downloading {len(missing_paths):,} shards of {CLIMBMIX} into {directory}.")
-    downloaded_paths = prefetch_map(download_shard, missing_paths, num_workers, num_workers)
-    for completed_count, path in enumerate(downloaded_paths, 1):
-        logger.info(f"Fetched {path.name} ({completed_count} of {len(missing_paths)}).")
-    return {"folder": str(directory), "shards": len(paths), "fetched": len(missing_paths)}
+    shards = _list_shards(directory, num_files, "climbmix")
+    _check_shard_space(shards)
+    # Validation first: after an interruption, no training shard can be mistaken for it.
+    if missing := [shard for shard in (shards[-1], *shards[:-1]) if not shard.path.exists()]:
+        logger.info(f"Downloading {len(missing):,} shards of {CLIMBMIX} into {directory}.")
+    results = prefetch_map(_download_shard, missing, num_workers, num_workers)
+    for completed_count, shard in enumerate(results, 1):
+        logger.info(f"Fetched {shard.name} ({completed_count} of {len(missing)}).")
+    return {"folder": str(directory), "shards": len(shards), "fetched": len(missing)}
 
 
-def list_shard_paths(directory: Path, num_files: int) -> list[Path]:
-    """Returns the paths of the first `num_files` training shards, and then the validation shard."""
+def count_shards(corpus: str, character_count: float) -> int:
+    """Returns the number of training shards that hold `character_count`, or of all of them."""
+    shard_count = math.ceil(character_count / CORPORA[corpus].shard_text_bytes)
+    return max(1, min(shard_count, len(CORPORA[corpus].file_names) - 1))
+
+
+def plan_shards(directory: str | os.PathLike, num_files: int, corpus: str = "climbmix") -> Path:
+    """Checks the disk space for `num_files` training shards, and returns the path of their plan.
+
+    That path is accepted wherever a corpus is. The shards are downloaded into `directory`.
+    """
+    directory = Path(directory).expanduser()
+    shards = _list_shards(directory, num_files, corpus)
+    _check_shard_space(shards)
+    directory.mkdir(parents=True, exist_ok=True)
+    plan_path = directory / f"{corpus}_{len(shards) - 1}{PLAN_SUFFIX}"
+    plan = {"format_version": PLAN_FORMAT_VERSION, "corpus": corpus, "num_files": len(shards) - 1}
+    with _lock_path(plan_path), write_atomically(plan_path) as temporary_path:
+        temporary_path.write_text(json.dumps(plan))
+    return plan_path
+
+
+def is_shard_plan(path: Path) -> bool:
+    """Returns whether `path` is a file that `plan_shards` wrote."""
+    return path.suffix == PLAN_SUFFIX and path.is_file()
+
+
+def read_plan(plan_path: Path) -> list[Shard]:
+    """Returns a plan's training shards and then its validation shard, which need not exist yet."""
+    plan = json.loads(plan_path.read_text())
+    if (version := plan.get("format_version")) != PLAN_FORMAT_VERSION:
+        raise ValueError(f"{plan_path} has format_version={version}. Upgrade keras-nanochat.")
+    return _list_shards(plan_path.parent, plan["num_files"], plan.get("corpus", "climbmix"))
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedChunk(CorpusChunk):
+    """Part `index` of the row groups of a shard, which is downloaded when it is first read."""
+
+    shards: tuple[Shard, ...] = ()  # This shard, and those that are downloaded in the background.
+
+    def read_records(self) -> list[str | None]:
+        shard, *next_shards = self.shards
+        # Once a shard has arrived, an error is an outage, and not a machine without a network.
+        is_outage = not self.path.exists() and any(self.path.parent.glob("*.parquet"))
+        _fetch_shard(shard, MAX_OUTAGE_ATTEMPTS if is_outage else None)
+        for next_shard in next_shards:
+            _prefetch_shard(next_shard)
+        row_groups = list(split_into_chunks(self.path))
+        # Rounding up gives the first chunk of a small shard a row group.
+        start, stop = (
+            math.ceil(len(row_groups) * index / _count_chunks(shard))
+            for index in (self.index, self.index + 1)
+        )
+        return [text for group in row_groups[start:stop] for text in group.read_records()]
+
+
+def build_planned_chunks(plan_path: Path, paths: Sequence[Path]) -> list[CorpusChunk]:
+    """Returns the chunks of those shards of a plan that are in `paths`, without reading them."""
+    selected_paths = set(paths)
+    shards = tuple(shard for shard in read_plan(plan_path) if shard.path in selected_paths)
+    chunks: list[CorpusChunk] = []
+    for shard_index, shard in enumerate(shards):
+        path, window = shard.path, shards[shard_index : shard_index + 1 + PREFETCH_SHARD_COUNT]
+        chunks += (
+            PlannedChunk(path, index, CHUNK_TEXT_BYTES, shards=window)
+            for index in range(_count_chunks(shard))
+        )
+    return chunks
+
+
+def has_planned_chunks(chunks: Sequence[CorpusChunk]) -> bool:
+    """Returns whether `chunks` are those of a shard plan."""
+    return bool(chunks) and isinstance(chunks[0], PlannedChunk)
+
+
+def compute_plan_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
+    """Hashes the repository and the list of shards."""
+    shards = [c.shards[0] for c in chunks if isinstance(c, PlannedChunk) and c.index == 0]
+    names = [shards[0].corpus.repository, *(shard.name for shard in shards)]
+    return compute_fingerprint(name.encode() for name in names)
+
+
+def _count_chunks(shard: Shard) -> int:
+    return shard.corpus.shard_text_bytes // CHUNK_TEXT_BYTES
+
+
+def _list_shards(directory: Path, num_files: int, corpus: str) -> list[Shard]:
+    """Returns the first `num_files` training shards, and then the validation shard."""
     if url := get_remote_url(directory):
         raise ValueError(f"Shards cannot be downloaded into {url}. Use a local directory.")
-    if not (num_files == -1 or 1 <= num_files <= VALIDATION_SHARD):
-        raise ValueError(f"{num_files=} must be from 1 to {VALIDATION_SHARD}, or -1 for all.")
-    indices = [*range(VALIDATION_SHARD if num_files == -1 else num_files), VALIDATION_SHARD]
-    return [directory / f"shard_{index:05d}.parquet" for index in indices]
+    *training_names, validation_name = CORPORA[corpus].file_names
+    if num_files != -1:
+        if not 1 <= num_files <= len(training_names):
+            raise ValueError(
+                f"{num_files=} must be from 1 to {len(training_names)}, or -1 for all."
+            )
+        training_names = training_names[:num_files]
+    return [Shard(CORPORA[corpus], name, directory) for name in (*training_names, validation_name)]
 
 
-def check_shard_space(paths: Sequence[Path]) -> None:
-    """Raises `OSError` if the disk is too small for those of the shards `paths` that are absent."""
-    missing_count = sum(not path.exists() for path in paths)
+def _check_shard_space(shards: Sequence[Shard]) -> None:
+    sizes = [shard.corpus.shard_file_bytes for shard in shards if not shard.path.exists()]
     hint = "Free some space, choose a directory on another disk, or train on less data."
-    operation = f"Downloading {missing_count:,} shards"
-    check_disk_space(paths[0].parent, missing_count * SHARD_FILE_BYTES, operation, hint)
+    check_disk_space(shards[0].directory, sum(sizes), f"Downloading {len(sizes):,} shards", hint)
 
 
-def download_shard(path: Path) -> Path:
-    """Downloads the shard named `path.name` to `path` unless it exists, and returns `path`."""
-    if not path.exists():
-        retry_download(
-            lambda: huggingface_hub.hf_hub_download(
-                CLIMBMIX, path.name, repo_type="dataset", local_dir=path.parent
-            ),
-            f"{path.name} from {CLIMBMIX}",
-            "Check the network connection and disk space, then retry. Completed shards are kept.",
-        )
-    return path
+def _download_shard(shard: Shard, max_attempts: int | None = None) -> Shard:
+    repository = shard.corpus.repository
+    retry_download(
+        lambda: huggingface_hub.hf_hub_download(
+            repository, shard.name, repo_type="dataset", local_dir=shard.directory
+        ),
+        f"{shard.name} from {repository}",
+        "Check the network connection and disk space, then retry. Completed shards are kept.",
+        max_attempts,
+    )
+    return shard
+
+
+def _lock_path(path: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
+
+
+def _fetch_shard(shard: Shard, max_attempts: int | None = None) -> None:
+    """Blocks until the shard exists. The lock is shared with other threads and processes."""
+    if shard.path.exists():
+        return
+    shard.path.parent.mkdir(exist_ok=True)
+    with _lock_path(shard.path):
+        if not shard.path.exists():
+            _download_shard(shard, max_attempts)
+            logger.info(f"Fetched {shard.name}.")
+
+
+def _prefetch_shard(shard: Shard) -> None:
+    def fetch_in_background() -> None:
+        with contextlib.suppress(OSError):  # The reader retries the download, and then raises.
+            _fetch_shard(shard)
+
+    name = f"prefetch {shard.path}"
+    if not shard.path.exists() and all(thread.name != name for thread in threading.enumerate()):
+        threading.Thread(target=fetch_in_background, name=name, daemon=True).start()

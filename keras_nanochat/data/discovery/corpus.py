@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from keras_nanochat.data.discovery import data_files, shard_plan
+from keras_nanochat.data.discovery import climbmix, data_files
 from keras_nanochat.data.discovery.data_files import FileSelection, format_names, get_file_suffix
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
 from keras_nanochat.data.discovery.splits import HOLDOUT_FRACTION, DataSplits, assign_splits
@@ -44,8 +44,9 @@ def find_corpus_splits(data: DataSource, text_column: str | None = None) -> Data
     If no filename implies a validation split, the last of several parquet shards is used, as in
     upstream. For any other corpus, the last `HOLDOUT_FRACTION` of the text is used.
     """
-    if shard_plan.is_shard_plan(root := resolve_source(data)):
-        return shard_plan.load_planned_splits(root)
+    if climbmix.is_shard_plan(root := resolve_source(data)):
+        *train, validation = (shard.path for shard in climbmix.read_plan(root))
+        return DataSplits(root, train, [validation])
     files, skipped = find_corpus_files(root)
     splits = assign_splits(root, files)
     splits = dataclasses.replace(splits, skipped=skipped, text_column=text_column)
@@ -62,7 +63,7 @@ def load_corpus(
 ) -> list[CorpusChunk]:
     """Returns the chunks for "train", "validation" or "all", which includes test data."""
     root = resolve_source(data)
-    if split != "all" or shard_plan.is_shard_plan(root):
+    if split != "all" or climbmix.is_shard_plan(root):
         return load_split(find_corpus_splits(root, text_column), split)
     files, skipped = find_corpus_files(root)
     if skipped:
@@ -82,8 +83,8 @@ def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
         files = sorted([*splits.train, *splits.validation])
     else:
         files = list(splits.train if split == "train" or splits.holdout else splits.validation)
-    if splits.root and shard_plan.is_shard_plan(splits.root):
-        return shard_plan.build_planned_chunks(files)
+    if splits.root and climbmix.is_shard_plan(splits.root):
+        return climbmix.build_planned_chunks(splits.root, files)
     chunks = read_chunks(files, splits.text_column)
     if splits.holdout and split != "all" and _has_text(chunks):
         chunks = _hold_out_text(chunks)[split == "validation"]
@@ -123,7 +124,7 @@ def read_chunks(files: Sequence[Path], text_column: str | None = None) -> list[C
 def estimate_text_bytes(chunks: Sequence[CorpusChunk]) -> float:
     """Estimates the UTF-8 size of the documents, without other columns and JSON's escapes."""
     sizes = [chunk.byte_count * (chunk.text_range[1] - chunk.text_range[0]) for chunk in chunks]
-    if shard_plan.has_planned_chunks(chunks):
+    if climbmix.has_planned_chunks(chunks):
         return sum(sizes)
     sampled_bytes = text_bytes = 0.0
     for index in range(0, len(chunks), -(-len(chunks) // SAMPLE_CHUNK_COUNT)):
@@ -183,7 +184,7 @@ def check_corpus(chunks: Sequence[CorpusChunk]) -> dict[str, int]:
 
     Returns the numbers of `documents` and `empty_documents`. Planned shards are not read.
     """
-    if shard_plan.has_planned_chunks(chunks):
+    if climbmix.has_planned_chunks(chunks):
         return {}
     if (total_bytes := sum(chunk.byte_count for chunk in chunks)) > LARGE_CORPUS_BYTES:
         logger.info(f"Checking {total_bytes / 1e9:.1f} GB of text.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hashlib import sha256
 from pathlib import Path
 
-from keras_nanochat.data.discovery import shard_plan
+from keras_nanochat.data.discovery import climbmix
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
@@ -22,8 +22,8 @@ def compute_corpus_identity(chunks: Sequence[CorpusChunk]) -> str:
     Up to `MAX_HASHED_BYTES`, every byte is hashed. Of a larger corpus, about that much is: evenly
     spaced blocks of each file, which include its first and last. Planned shards are not read.
     """
-    if shard_plan.has_planned_chunks(chunks):
-        return f"{IDENTITY_VERSION}:{shard_plan.compute_plan_fingerprint(chunks)}"
+    if climbmix.has_planned_chunks(chunks):
+        return f"{IDENTITY_VERSION}:{climbmix.compute_plan_fingerprint(chunks)}"
     first_chunks = [next(group) for _, group in itertools.groupby(chunks, lambda c: c.path)]
     paths = [chunk.get_content_path() for chunk in first_chunks]
     total_bytes = max(1, sum(path.stat().st_size for path in paths))
