@@ -11,8 +11,9 @@ import keras_hub
 
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.evaluate import EvalSettings
+from keras_nanochat.data.discovery.corpus import load_corpus
 from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
-from keras_nanochat.data.pretraining_dataset import build_validation_batches, load_evaluation_split
+from keras_nanochat.data.pretraining_dataset import build_validation_batches
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
@@ -67,7 +68,7 @@ def evaluate(
     if "bpb" in names:
         if path is None:
             raise ValueError("bpb needs a corpus. Pass its path as --data.")
-        chunks = load_evaluation_split(path, settings.split, settings.text_column)
+        chunks = load_corpus(path, settings.split, settings.text_column)
     bundle = read_bundle(path) if "core" in names else []
     chat_task_names = [name for name in CHAT_TASKS if name in names]
     if "chatcore" in names:

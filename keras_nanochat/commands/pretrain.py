@@ -22,7 +22,10 @@ from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data import pretraining_dataset
 from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.fingerprint import (
+    compute_corpus_fingerprint,
+    get_corpus_resume_config,
+)
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers.chunks import CorpusChunk
@@ -106,7 +109,7 @@ def pretrain(
         _check_batch_size(settings, get_sequence_length(lm) if lm else settings.max_seq_len)
         tokenizer_hash = tokenizer and fingerprint.compute_tokenizer_hash(tokenizer)
         inputs = {
-            **pretraining_dataset.get_corpus_resume_config(chunks),
+            **get_corpus_resume_config(chunks),
             **(continued_pretraining.build_fingerprint(lm, settings) if lm else {"model": None}),
             "given tokenizer identity": tokenizer_hash or TRAINED_TOKENIZER,
             "backbone": settings.backbone,
@@ -217,7 +220,7 @@ def _run_pretraining(
     if settings.sample_every > 0:
         evaluator = evaluation.make_text_sampler(lm)
         callbacks.append(EvaluationCallback(evaluator, settings.sample_every, steps))
-    validation_hash = compute_corpus_identity(validation_chunks) if validation_chunks else None
+    validation_hash = compute_corpus_fingerprint(validation_chunks) if validation_chunks else None
     metadata = {fingerprint.COUNTS_KEY: counts, "validation data": validation_hash}
     run.train_model(lm, dataset, steps, callbacks, splits, metadata)
 

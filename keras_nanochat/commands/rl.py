@@ -16,7 +16,7 @@ from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.finetuning import RLSettings
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.records import SkippedRecords
 from keras_nanochat.data.discovery.resolve import (
     DataSource,
     get_source_name,

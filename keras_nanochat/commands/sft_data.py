@@ -7,9 +7,11 @@ from typing import NamedTuple, cast
 
 from keras_nanochat.config.commands.finetuning import SFTSettings
 from keras_nanochat.data.conversations import conversation_files, dataset
-from keras_nanochat.data.conversations.encoder import TokenizedRecord
-from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.records import (
+    SkippedRecords,
+    enumerate_conversations,
+    is_conversation,
+)
 from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
 from keras_nanochat.data.discovery.splits import DataSplits, select_holdout_indices
 from keras_nanochat.data.readers.records import LocatedRecord
@@ -17,7 +19,7 @@ from keras_nanochat.data.tasks.tasks import find_task_files, load_task_files, re
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.logging import logger
 
-type Records = list[TokenizedRecord]
+type Records = list[dataset.TokenizedRecord]
 type ConversationSource = DataSource | Iterable
 MIXTURE_VALIDATION = {"smoltalk": None, "mmlu": 5200, "gsm8k": 420}  # in training's proportions
 

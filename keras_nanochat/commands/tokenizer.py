@@ -12,7 +12,7 @@ from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
 from keras_nanochat.data.packing import group_chunks, tokenize_chunks
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.run_store.layout import SPLITS_FILE
-from keras_nanochat.run_store.mirror import Location, open_location
+from keras_nanochat.run_store.mirror import open_location
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
@@ -64,29 +64,22 @@ def train_tokenizer(data: DataSource, out: str | os.PathLike, **flags: Any) -> d
     """
     settings = TokenizerSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
     with open_location(out) as location:
-        return _train_and_save(data, location, settings)
-
-
-def _train_and_save(data: DataSource, out: Location, settings: TokenizerSettings) -> dict[str, Any]:
-    out.reject_existing_entries(["tokenizer.json", "config.json", SPLITS_FILE])
-    splits = find_corpus_splits(data, settings.text_column)
-    logger.info(splits.format_summary())
-    chunks = load_split(splits, "train")
+        location.reject_existing_entries(["tokenizer.json", "config.json", SPLITS_FILE])
+        splits = find_corpus_splits(data, settings.text_column)
+        logger.info(splits.format_summary())
+        counts, start_time = check_splits(splits), time.perf_counter()
+        tokenizer = train_on_corpus(load_split(splits, "train"), settings)
+        seconds = time.perf_counter() - start_time
+        tokenizer.save_to_preset(location.path)
+        splits.save_json(location.path)
+        location.upload_changes()
     windows = group_chunks(load_split(splits, "validation"))
-    validation_chunks = next(w for w in windows if any(chunk.read_documents() for chunk in w))
-    counts = check_splits(splits)
-    start_time = time.perf_counter()
-    tokenizer = train_on_corpus(chunks, settings)
-    seconds = time.perf_counter() - start_time
-    tokenizer.save_to_preset(str(out.path))
-    splits.save_json(out.path)
-    out.upload_changes()
-    documents = tokenize_chunks(validation_chunks, tokenizer)
+    documents = next(filter(None, (tokenize_chunks(window, tokenizer) for window in windows)))
     token_bytes = tokenizer.get_token_byte_counts()
     byte_count = sum(int(token_bytes[ids].sum()) for ids in documents)
     token_count = sum(len(ids) - 1 for ids in documents)
     return {
-        "tokenizer": str(out),
+        "tokenizer": str(location),
         "vocab_size": tokenizer.vocabulary_size(),
         "validation_bytes_per_token": round(byte_count / token_count, 3),
         **counts,

@@ -19,8 +19,8 @@ from keras_nanochat.data.conversations.records import enumerate_conversations, i
 from keras_nanochat.data.dataset import BatchDataset, TrainingBatch
 from keras_nanochat.data.discovery.resolve import is_table
 from keras_nanochat.data.input_checks import WeightedText, is_in_memory, is_text, read_texts
-from keras_nanochat.data.iterables import get_byte_count, get_dataset_length, peek_epochs
-from keras_nanochat.data.pretraining_dataset import Pretraining
+from keras_nanochat.data.pretraining_dataset import Pretraining, get_sequence_length
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 
@@ -51,14 +51,14 @@ class IteratorDataset(BatchDataset):
 class InputAdapter:
     """Validates `(x, y, sample_weight)` and converts it to a `BatchDataset`."""
 
-    lm: keras.Model
+    lm: LanguageModel
     batch_size: int | None = None
     steps: int | None = None
     steps_name: str = "steps"  # the caller's name for `steps`, for error messages
     seed: int | None = None  # None disables shuffling
     single_batch: bool = False  # whether all the data forms one batch
     repeat: bool = False  # whether `steps` may exceed one pass over the data
-    first_epoch: int = 0  # the epoch at which an iterator of `steps` batches per epoch stands
+    first_epoch: int = 0  # `initial_epoch`: an iterator has yielded `first_epoch * steps` batches
 
     def __post_init__(self) -> None:
         for name, value in (("batch_size", self.batch_size), (self.steps_name, self.steps)):
@@ -111,7 +111,7 @@ class InputAdapter:
         return input_checks.read_batch(self.lm.backbone, *_unpack_element(element))
 
     def _adapt_conversations(self, records: Iterable) -> BatchDataset:
-        length, batch_size = self.lm.preprocessor.sequence_length, self._max_batch_size
+        length, batch_size = get_sequence_length(self.lm), self._max_batch_size
         located_records = enumerate_conversations(records)
         conversations = tokenize_conversations(located_records, self.lm.tokenizer, length)
         return ChatDataset(conversations, length, batch_size, self.seed, max_sequences=sys.maxsize)
@@ -125,7 +125,7 @@ class InputAdapter:
             texts = [texts[i] for i in rng.permutation(len(texts))]
         strings, weights = zip(*texts, strict=True)
         documents = packing.tokenize_documents(strings, self.lm.tokenizer)
-        sequence_length = self.lm.preprocessor.sequence_length
+        sequence_length = get_sequence_length(self.lm)
         return datasets.build_batch(*packing.pack_documents(documents, sequence_length, weights))
 
     def _make_rng(self) -> np.random.Generator | None:
@@ -150,14 +150,14 @@ class InputAdapter:
         return IteratorDataset(iterate_batches, step_count, shape, get_config)
 
     def _adapt_iterable(self, dataset: Iterable) -> BatchDataset:
-        element_count = get_dataset_length(dataset)
+        element_count = input_checks.get_dataset_length(dataset)
         if self.steps is None and element_count == sys.maxsize:
             raise self._make_infinite_data_error()
         if self.steps is None and element_count is None:
             dataset = self._read_all_elements(dataset)
             element_count = len(dataset)
         first_step = self.first_epoch * (self.steps or 0) if isinstance(dataset, Iterator) else 0
-        first_element, epochs = peek_epochs(dataset, self.steps_name, self.repeat)
+        first_element, epochs = input_checks.peek_epochs(dataset, self.steps_name, self.repeat)
         known_elements = dataset if isinstance(dataset, list | tuple) else [first_element]
         if is_conversation(first_element):
             if element_count == sys.maxsize:
@@ -167,7 +167,7 @@ class InputAdapter:
         if is_text(_unpack_element(first_element)[0]):
             if self.steps is None:
                 return self._adapt_texts(list(_iterate_texts(dataset)))
-            shape = self.batch_size or DEFAULT_BATCH_SIZE, self.lm.preprocessor.sequence_length
+            shape = self.batch_size or DEFAULT_BATCH_SIZE, get_sequence_length(self.lm)
             config: dict[str, object] = {"batch shape": shape, "seed": self.seed}
             stream = functools.partial(self._stream_texts, epochs, *shape)
             texts = (f"{x:g} {text}".encode() for text, x in _iterate_texts(known_elements))
@@ -189,8 +189,7 @@ class InputAdapter:
         elements, byte_count = [], 0
         for element in dataset:
             elements.append(element)
-            leaves = keras.tree.flatten(element)
-            byte_count += sum(getattr(x, "nbytes", None) or get_byte_count(x) for x in leaves)
+            byte_count += sum(map(input_checks.get_byte_count, keras.tree.flatten(element)))
             if byte_count > MAX_BUFFERED_BYTES or len(elements) > MAX_BUFFERED_ELEMENTS:
                 raise self._make_infinite_data_error()
         return elements

@@ -1,6 +1,9 @@
-"""Validation of one element of user data: texts, or a batch of token ids."""
+"""Reads the data of `fit`: texts, batches of token ids, and iterables of them."""
 
-from collections.abc import Mapping
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import keras
 import numpy as np
@@ -117,3 +120,56 @@ def read_batch(
     backbone.check_ids(targets, "The array of targets")
     model_inputs = {"token_ids": ids.astype("int32"), "padding_mask": mask}
     return model_inputs, targets.astype("int32"), weights
+
+
+def get_byte_count(leaf: object) -> int:
+    """Returns the approximate memory of an array, a tensor or a Python value."""
+    if byte_count := getattr(leaf, "nbytes", None):
+        return byte_count
+    value = leaf.numpy() if hasattr(leaf, "numpy") else leaf
+    if isinstance(value, np.ndarray):
+        return sum(map(len, value.flat)) if value.dtype == object else value.nbytes
+    return sys.getsizeof(value)
+
+
+def get_dataset_length(dataset: Any) -> int | None:
+    """Returns the length: `sys.maxsize` if it is infinite, as in grain, and None if unknown."""
+    if hasattr(dataset, "cardinality"):
+        cardinality = int(dataset.cardinality())
+        return {-1: sys.maxsize, -2: None}.get(cardinality, cardinality)
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _iterate_epoch(dataset: Iterable) -> Iterator:
+    """Yields the elements of one epoch, and calls the hooks of a `PyDataset` as Keras does."""
+    if has_hooks := isinstance(dataset, keras.utils.PyDataset):
+        dataset.on_epoch_begin()  # type: ignore[attr-defined]
+    for element in dataset:  # noqa: UP028 (`yield from` would close the caller's generator)
+        yield element
+    if has_hooks:
+        dataset.on_epoch_end()  # type: ignore[attr-defined]
+
+
+def peek_epochs(
+    dataset: Iterable, steps_name: str, repeat: bool
+) -> tuple[object, Callable[[], Iterator[Iterable]]]:
+    """Returns the first element without consuming it, and a function that iterates over epochs."""
+    iterator, is_iterator = _iterate_epoch(dataset), isinstance(dataset, Iterator)
+    if (first_element := next(iterator, None)) is None:
+        raise ValueError("The data is empty: it yields no batch.")
+    started_epochs = [itertools.chain([first_element], iterator)]
+
+    def iterate_epochs() -> Iterator[Iterable]:
+        while started_epochs or not is_iterator:
+            yield started_epochs.pop() if started_epochs else _iterate_epoch(dataset)
+            if not repeat:
+                raise ValueError(f"The data has fewer than `{steps_name}` batches. Reduce it.")
+        raise ValueError(
+            f"The generator was exhausted before it yielded `{steps_name}` batches for every "
+            f"epoch. Omit `{steps_name}`, or make the generator repeat."
+        )
+
+    return first_element, iterate_epochs

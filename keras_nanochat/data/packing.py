@@ -68,7 +68,8 @@ def pack_documents(
     stream_weights = np.repeat(document_weights.astype("float32"), [len(d) for d in documents])
     starts, position = [], 0
     while position < len(stream):
-        position += int(stream[position] == bos)  # The sequence already starts with BOS.
+        if stream[position] == bos:  # The sequence already starts with BOS.
+            position += 1
         starts.append(position)
         position += length
     ids = np.full((len(starts), length + 1), bos, "int32")

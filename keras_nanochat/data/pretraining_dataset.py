@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-import keras
 import numpy as np
 
 from keras_nanochat import backends
@@ -16,9 +15,10 @@ from keras_nanochat.data.dataset import (
     pad_batch,
 )
 from keras_nanochat.data.discovery import climbmix, corpus
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.fingerprint import get_corpus_resume_config
 from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
@@ -148,26 +148,16 @@ class Pretraining(BatchDataset):
         } | {name: getattr(self, name) for name in names}
 
 
-def get_corpus_resume_config(chunks: Sequence[CorpusChunk]) -> dict[str, str]:
-    """Returns the hashes by which a run recognizes `chunks`. Release 0.2.0 stored only "data"."""
-    return {
-        "data": compute_corpus_fingerprint(chunks),
-        "data identity": compute_corpus_identity(chunks),
-    }
-
-
-def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
-    """Hashes the chunk sizes and the first chunk's text, which do not depend on the path."""
-    if climbmix.has_planned_chunks(chunks):
-        return climbmix.compute_plan_fingerprint(chunks)
-    sizes = repr([(chunk.byte_count, chunk.text_range) for chunk in chunks])
-    texts = [sizes, *chunks[0].read_documents(as_saved=True)]
-    return compute_fingerprint(text.encode(errors="replace") for text in texts)
+def get_sequence_length(lm: LanguageModel) -> int:
+    """Returns the length of the sequences into which the texts for `lm` are packed."""
+    if lm.preprocessor is None:
+        raise ValueError("The model has no preprocessor, so its data must be token ids.")
+    return lm.preprocessor.sequence_length
 
 
 def pretraining(
     path: DataSource,
-    lm: keras.Model,
+    lm: LanguageModel,
     *,
     batch_size: int | None = None,
     sequence_length: int | None = None,
@@ -221,7 +211,7 @@ def pretraining(
 
 def build_pretraining_dataset(
     chunks: Sequence[CorpusChunk],
-    lm: keras.Model,
+    lm: LanguageModel,
     packing: str,
     seed: int,
     streams: int | None,
@@ -229,7 +219,9 @@ def build_pretraining_dataset(
     sequence_length: int | None = None,
 ) -> Pretraining:
     """Returns the dataset of `pretraining` for already selected `chunks`."""
-    length = lm.preprocessor.sequence_length if sequence_length is None else sequence_length
+    if not hasattr(lm, "recipe") and (batch_size is None or lm.tokenizer is None):
+        raise ValueError("A converted model needs batch_size, and `convert(..., tokenizer=...)`.")
+    length = get_sequence_length(lm) if sequence_length is None else sequence_length
     if batch_size is None:
         batch_size = max(1, lm.recipe.compute_batch_tokens(lm.backbone.architecture) // length)
     streams = streams or backends.distributed.get_data_shard()[1]
@@ -238,7 +230,7 @@ def build_pretraining_dataset(
 
 def validation(
     path: DataSource,
-    lm: keras.Model,
+    lm: LanguageModel,
     *,
     max_tokens: int = 2**22,
     batch_size: int = 32,
@@ -268,26 +260,15 @@ def validation(
     loss = lm.evaluate(kn.data.validation("corpus.txt", lm))
     ```
     """
-    chunks = load_evaluation_split(path, split, text_column)
+    chunks = corpus.load_corpus(path, split, text_column)
     return build_validation_batches(chunks, lm, max_tokens, batch_size)
 
 
-def load_evaluation_split(
-    path: DataSource, split: str, text_column: str | None = None
-) -> list[CorpusChunk]:
-    """Returns the chunks of `split`, and logs the splits. "all" includes test data."""
-    if split == "all":
-        return corpus.load_corpus(path, split, text_column)
-    splits = corpus.find_corpus_splits(path, text_column)
-    log_once(splits.format_summary())
-    return corpus.load_split(splits, split)
-
-
 def build_validation_batches(
-    chunks: Sequence[CorpusChunk], lm: keras.Model, max_tokens: int, batch_size: int = 32
+    chunks: Sequence[CorpusChunk], lm: LanguageModel, max_tokens: int, batch_size: int = 32
 ) -> list[TrainingBatch]:
     """Returns the batches of `validation` for already selected `chunks`."""
-    length = lm.preprocessor.sequence_length
+    length = get_sequence_length(lm)
     remaining_sequences = max(1, max_tokens // length)
     parts = []
     for group in packers.group_chunks(chunks):

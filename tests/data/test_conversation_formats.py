@@ -13,8 +13,11 @@ from keras_nanochat.data.conversations.conversation_files import (
     read_conversations,
 )
 from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
-from keras_nanochat.data.conversations.records import enumerate_conversations, is_conversation
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.records import (
+    SkippedRecords,
+    enumerate_conversations,
+    is_conversation,
+)
 from keras_nanochat.data.discovery.resolve import resolve_source
 
 pytestmark = pytest.mark.one_backend
@@ -170,7 +173,7 @@ def test_records_without_target_are_counted_by_reason(tokenizer):
     counts = build_dataset(tokenizer, [*records, PLAIN]).counts
     assert counts["conversations_labelled_false"] == 2 and counts["conversations_left_out"] == 5
     assert counts["conversations_without_target"] == 3
-    with pytest.raises(ValueError, match="none has a reply to train on: 2 are skipped because"):
+    with pytest.raises(ValueError, match="none has a target token: 2 are skipped because"):
         build_dataset(tokenizer, records[:2])
 
 

@@ -1,4 +1,4 @@
-"""Every file, record and token of a corpus is trained on or counted, and its identity is exact."""
+"""Every file, record and token of a corpus is trained on or counted, and is fingerprinted."""
 
 import collections
 import csv
@@ -180,43 +180,45 @@ def test_run_directories_inside_the_corpus_are_skipped(tmp_path):
     assert find_corpus_splits(tmp_path).train == [tmp_path / "a.txt"]
 
 
-def compute_identity(path, text_column=None):
-    return fingerprint.compute_corpus_identity(load_corpus(path, "all", text_column))
+def compute_fingerprint(path, text_column=None):
+    return fingerprint.compute_corpus_fingerprint(load_corpus(path, "all", text_column))
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl.gz", ".csv", ".parquet", ".arrow"])
-def test_identity_survives_a_copy_and_detects_an_edit_of_equal_size(tmp_path, monkeypatch, suffix):
+def test_fingerprint_ignores_a_copy_and_detects_an_edit(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(fingerprint, "BLOCK_BYTES", 16)
     texts = [f"Document {index}. " for index in range(10, 40)]
-    expected = compute_identity(write_corpus_file(tmp_path / f"a{suffix}", texts))
-    assert compute_identity(write_corpus_file(tmp_path / "copy" / f"b{suffix}", texts)) == expected
+    expected = compute_fingerprint(write_corpus_file(tmp_path / f"a{suffix}", texts))
+    assert (
+        compute_fingerprint(write_corpus_file(tmp_path / "copy" / f"b{suffix}", texts)) == expected
+    )
     for index, text in enumerate(texts):
         edited_texts = [*texts[:index], text.replace(".", "!"), *texts[index + 1 :]]
         path = write_corpus_file(tmp_path / f"{index}{suffix}", edited_texts)
-        assert compute_identity(path) != expected
+        assert compute_fingerprint(path) != expected
 
 
-def test_identity_is_stable_and_depends_on_the_column(tmp_path):
+def test_fingerprint_is_stable_and_depends_on_the_column(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "a", "body": "b"}')
-    assert compute_identity(tmp_path) == "1:737dc789f24ef07e"  # Runs store this value.
-    assert compute_identity(tmp_path, "body") != compute_identity(tmp_path)
+    assert compute_fingerprint(tmp_path) == "1:737dc789f24ef07e"  # Runs store this value.
+    assert compute_fingerprint(tmp_path, "body") != compute_fingerprint(tmp_path)
 
 
-def test_identity_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
+def test_fingerprint_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "MAX_HASHED_BYTES", 2**21)
     paths = [tmp_path / f"{index}.txt" for index in range(4)]
     for path in paths:
         with path.open("wb") as file:
             file.truncate(2**26)  # sparse
     corpus_chunks = [chunks.TextChunk(path, 0, 2**26) for path in paths]
-    identities = {fingerprint.compute_corpus_identity(corpus_chunks)}
+    fingerprints = {fingerprint.compute_corpus_fingerprint(corpus_chunks)}
     # An edit is certain to be detected at either end, or if it is as long as the sampling stride.
     for path, offset, size in zip(paths, [0, 2**26 - 1, 10**7], [1, 1, 2**26 // 7], strict=False):
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(b"a" * size)
-        identities.add(fingerprint.compute_corpus_identity(corpus_chunks))
-    assert len(identities) == 4
+        fingerprints.add(fingerprint.compute_corpus_fingerprint(corpus_chunks))
+    assert len(fingerprints) == 4
 
     hashed_sizes, sha256 = [], fingerprint.sha256
 
@@ -227,7 +229,7 @@ def test_identity_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_pat
         digest = sha256().digest
 
     monkeypatch.setattr(fingerprint, "sha256", lambda _: CountingHash())
-    fingerprint.compute_corpus_identity(corpus_chunks)
+    fingerprint.compute_corpus_fingerprint(corpus_chunks)
     assert sum(hashed_sizes) == 2**21
 
 

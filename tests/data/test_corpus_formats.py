@@ -17,7 +17,7 @@ from helpers import build_tiny_lm, generate_stories
 
 import keras_nanochat as kn
 from keras_nanochat.data.discovery.corpus import load_corpus
-from keras_nanochat.data.readers import chunking, chunks, files, json_reader
+from keras_nanochat.data.readers import chunks, files, json_reader
 from keras_nanochat.data.readers.records import read_records
 
 pytestmark = pytest.mark.one_backend
@@ -106,7 +106,7 @@ def test_variant_gives_the_same_documents(tmp_path, monkeypatch, name):
     path = write_file(tmp_path, name, VARIANTS[name])
     assert read_documents(path) == TEXTS
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 16)
-    monkeypatch.setattr(chunking, "MAX_ARROW_CHUNK_BYTES", 16)
+    monkeypatch.setattr(chunks, "MAX_ARROW_CHUNK_BYTES", 16)
     monkeypatch.setattr(json_reader, "BLOCK_LENGTH", 3)
     assert read_documents(path) == TEXTS
 

@@ -37,9 +37,9 @@ from keras_nanochat.config.commands.data import TokenizerSettings
 from keras_nanochat.config.commands.fields import format_duration, parse_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe
+from keras_nanochat.data.discovery.climbmix import plan_shards
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
-from keras_nanochat.data.discovery.shard_plan import plan_shards
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.data.tasks import toy
 from keras_nanochat.data.tasks.tasks import stream_task

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from keras_nanochat.commands.speedrun.plan import DataSizes, SpeedrunPlan
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.data.conversations import conversation_files
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.records import SkippedRecords
 from keras_nanochat.data.discovery.corpus import estimate_text_bytes, find_corpus_splits, load_split
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
 from keras_nanochat.evaluation.bundle import read_bundle
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
@@ -35,7 +35,7 @@ def read_inputs(
     corpus_tokens = chat_tokens = None
     if data is not None:
         chunks = load_split(find_corpus_splits(data, settings.text_column), "train")
-        corpus_identity = compute_corpus_identity(chunks)
+        corpus_identity = compute_corpus_fingerprint(chunks)
         corpus_tokens = estimate_text_bytes(chunks) / BYTES_PER_TOKEN
     if chat_data is not None:
         conversation_files.check_conversations(chat_data, settings.skip_invalid)

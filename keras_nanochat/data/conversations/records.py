@@ -1,11 +1,14 @@
-"""Converts a record in any accepted format to one `Conversation`."""
+"""Converts a record in any accepted format to one `Conversation`, and counts what is not used."""
 
+import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
-from keras_nanochat.data.readers.records import LocatedRecord, has_roles
+from keras_nanochat.data.discovery.splits import DataSplits
+from keras_nanochat.data.readers.json_reader import has_roles
+from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks import gsm8k
 from keras_nanochat.tokenizer.chat_template import SYSTEM_SEPARATOR, Turn, build_user_turn
 from keras_nanochat.tokenizer.messages import (
@@ -16,6 +19,7 @@ from keras_nanochat.tokenizer.messages import (
     parse_messages,
     read_fields,
 )
+from keras_nanochat.utils.logging import logger
 
 # In each group of field names, the first that has a value is read.
 MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chosen_messages")
@@ -24,6 +28,7 @@ REPLY_FIELDS = ("output", "response", "completion", "solution", "answer")
 CONTEXT_FIELDS = ("input", "context")
 MEDIA_FIELDS = ("images", "videos", "audios")
 TOOLS_TEMPLATE = "You can call these tools:\n{}"
+MAX_LOGGED_ERRORS, MAX_LISTED_FIELDS = 5, 20
 
 
 class Conversation(NamedTuple):
@@ -52,6 +57,50 @@ class Conversation(NamedTuple):
         if turns and turns[0].role == "user":
             texts, turns = [*texts, turns[0].parts[0].text], turns[1:]
         return [build_user_turn(SYSTEM_SEPARATOR.join(texts)), *turns]
+
+
+@dataclasses.dataclass
+class SkippedRecords:
+    """Counts empty records, invalid records and unused fields.
+
+    Attributes:
+        skip_invalid: Whether an invalid record is counted, or raises. None where the caller has no
+            such option, so that the error does not suggest it.
+        unused_fields: For each field that was not read, the number of records that have it.
+    """
+
+    skip_invalid: bool | None = None
+    empty_count: int = 0
+    invalid_count: int = 0
+    unused_fields: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    def add_invalid(self, error: ValueError) -> None:
+        """Counts or raises `error`, which names the record's location."""
+        if not self.skip_invalid:
+            hint = "" if self.skip_invalid is None else " --skip-invalid skips such records."
+            raise ValueError(f"{error}{hint}") from None
+        self.invalid_count += 1
+        if self.invalid_count <= MAX_LOGGED_ERRORS:
+            logger.warning(f"Skipped {error}")
+
+    def build_summary(self, splits: DataSplits | None = None) -> dict[str, object]:
+        """Returns these counts and those of the files, for a summary. Zeros are omitted."""
+        entries = {
+            **(splits.count_files() if splits else {}),
+            "records_empty": self.empty_count,
+            "records_invalid": self.invalid_count,
+            "unused_fields": dict(self.unused_fields.most_common(MAX_LISTED_FIELDS)),
+        }
+        return {name: value for name, value in entries.items() if value}
+
+    def log_summary(self) -> None:
+        """Logs what was not used."""
+        if self.empty_count:
+            logger.warning(f"Skipped {self.empty_count:,} null or empty records.")
+        if self.invalid_count:
+            logger.warning(f"Skipped {self.invalid_count:,} invalid records.")
+        if names := [name for name, _ in self.unused_fields.most_common(MAX_LISTED_FIELDS)]:
+            logger.info(f"These fields are not used: {names}.")
 
 
 def is_conversation(value: object) -> bool:
@@ -147,7 +196,7 @@ def _pop_messages(fields: dict[str, object]) -> list[Message]:
             "It has a string in `chosen` and no prompt, so all of that would be one reply. Add "
             "`prompt`, or convert the transcript to a list of messages."
         )
-    chosen = _read_side(fields.pop("chosen", None), "assistant")
+    chosen = _parse_prompt_or_reply(fields.pop("chosen", None), "assistant")
     if any(message.role == "user" for message in chosen):  # It includes the prompt.
         return chosen
     if (message_list := _pop_first(fields, MESSAGE_FIELDS)) is not None:
@@ -160,18 +209,18 @@ def _pop_messages(fields: dict[str, object]) -> list[Message]:
         raise ValueError("Each item of `history` must be a list of a prompt and a reply.")
     turns = zip(itertools.cycle(("user", "assistant")), itertools.chain(*exchanges))
     history = parse_messages([{"role": role, "content": content} for role, content in turns])
-    prompt = _read_side(_pop_first(fields, PROMPT_FIELDS), "user")
+    prompt = _parse_prompt_or_reply(_pop_first(fields, PROMPT_FIELDS), "user")
     contexts = [format_value(fields.pop(name)) for name in CONTEXT_FIELDS if name in fields]
-    prompt += [message for text in contexts for message in _read_side(text, "user")]
+    prompt += [message for text in contexts for message in _parse_prompt_or_reply(text, "user")]
     if not chosen:
         reply = _pop_first(fields, REPLY_FIELDS)
         if isinstance(reply, str) and gsm8k.has_final_answer(reply):
             reply = gsm8k.parse_tool_calls(reply)
-        chosen = _read_side(reply, "assistant")
+        chosen = _parse_prompt_or_reply(reply, "assistant")
     return history + prompt + chosen
 
 
-def _read_side(value: object, role: str) -> list[Message]:
+def _parse_prompt_or_reply(value: object, role: str) -> list[Message]:
     """Returns the messages of a prompt or reply field: content, a message or a list of them."""
     if value is None:
         return []

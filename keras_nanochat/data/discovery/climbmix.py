@@ -16,8 +16,7 @@ from typing import NamedTuple
 import filelock
 import huggingface_hub
 
-from keras_nanochat.data.readers.chunking import split_into_chunks
-from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.readers.chunks import CorpusChunk, split_into_chunks
 from keras_nanochat.run_store.mirror import get_remote_url
 from keras_nanochat.utils.downloads import MAX_OUTAGE_ATTEMPTS, retry_download
 from keras_nanochat.utils.files import check_disk_space, write_atomically

@@ -6,36 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_nanochat.data.discovery import climbmix, data_files
-from keras_nanochat.data.discovery.data_files import FileSelection, format_names, get_file_suffix
+from keras_nanochat.data.discovery.data_files import format_names, get_file_suffix
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
-from keras_nanochat.data.discovery.splits import HOLDOUT_FRACTION, DataSplits, assign_splits
-from keras_nanochat.data.readers.chunking import split_into_chunks
-from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.discovery.splits import HOLDOUT_FRACTION, DataSplits, find_splits
+from keras_nanochat.data.readers.chunks import CorpusChunk, split_into_chunks
 from keras_nanochat.data.readers.columns import DEFAULT_TEXT_COLUMN
 from keras_nanochat.utils.logging import log_once, logger
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
 
-CORPUS_SUFFIXES = data_files.TEXT_SUFFIXES + data_files.RECORD_FILE_SUFFIXES
 MAX_VALIDATION_BYTES = 2**28
 LARGE_CORPUS_BYTES = 2**30
 SAMPLE_CHUNK_COUNT = 8  # from which the size of the text is estimated
-
-
-def find_corpus_files(root: Path) -> FileSelection:
-    """Returns the files of every split, of which there is at least one, and the skipped ones."""
-    if not root.exists():
-        raise FileNotFoundError(
-            f"There is no corpus at {root}. Pass a file or directory, or fetch one with "
-            "`keras-nanochat download`."
-        )
-    selection = data_files.scan_path(root, data_files.SHARD_SUFFIXES, CORPUS_SUFFIXES)
-    if not selection.files:
-        skipped = data_files.format_skipped(selection.skipped, root)
-        raise ValueError(
-            f"The corpus at {root} has no data files{f'. Skipped: {skipped}' if skipped else ''}. "
-            f"Save the text as {', '.join(CORPUS_SUFFIXES)} files, which may be gzipped."
-        )
-    return selection
 
 
 def find_corpus_splits(data: DataSource, text_column: str | None = None) -> DataSplits:
@@ -47,12 +28,10 @@ def find_corpus_splits(data: DataSource, text_column: str | None = None) -> Data
     if climbmix.is_shard_plan(root := resolve_source(data)):
         *train, validation = (shard.path for shard in climbmix.read_plan(root))
         return DataSplits(root, train, [validation])
-    files, skipped = find_corpus_files(root)
-    splits = assign_splits(root, files)
-    splits = dataclasses.replace(splits, skipped=skipped, text_column=text_column)
+    splits = dataclasses.replace(find_splits(root, data_files.CORPUS), text_column=text_column)
     if splits.validation:
         return splits
-    if is_sharded(splits.train):
+    if len(splits.train) > 1 and all(get_file_suffix(file) == ".parquet" for file in splits.train):
         return dataclasses.replace(splits, train=splits.train[:-1], validation=splits.train[-1:])
     holdout = f"the last {HOLDOUT_FRACTION:.0%} of the text (up to {MAX_VALIDATION_BYTES >> 20} MB)"
     return dataclasses.replace(splits, holdout=holdout)
@@ -64,10 +43,10 @@ def load_corpus(
     """Returns the chunks for "train", "validation" or "all", which includes test data."""
     root = resolve_source(data)
     if split != "all" or climbmix.is_shard_plan(root):
-        return load_split(find_corpus_splits(root, text_column), split)
-    files, skipped = find_corpus_files(root)
-    if skipped:
-        log_once(f"Skipped in {root}: {data_files.format_skipped(skipped, root)}.")
+        splits = find_corpus_splits(root, text_column)
+        log_once(splits.format_summary())
+        return load_split(splits, split)
+    files = data_files.list_files(root, data_files.CORPUS)
     if not _has_text(chunks := read_chunks(files, text_column)):
         raise _build_empty_error(root, files)
     return chunks
@@ -87,7 +66,8 @@ def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
         return climbmix.build_planned_chunks(splits.root, files)
     chunks = read_chunks(files, splits.text_column)
     if splits.holdout and split != "all" and _has_text(chunks):
-        chunks = _hold_out_text(chunks)[split == "validation"]
+        train, validation = _hold_out_text(chunks)
+        chunks = train if split == "train" else validation
     if not _has_text(chunks):
         raise _build_empty_error(splits.root, files, f" for the {split} split")
     return chunks
@@ -135,11 +115,6 @@ def estimate_text_bytes(chunks: Sequence[CorpusChunk]) -> float:
     return sum(sizes) * (text_bytes / sampled_bytes if sampled_bytes else 1)
 
 
-def is_sharded(files: Sequence[Path]) -> bool:
-    """Returns whether `files` are several parquet shards."""
-    return len(files) > 1 and all(get_file_suffix(file) == ".parquet" for file in files)
-
-
 def _has_text(chunks: Sequence[CorpusChunk]) -> bool:
     return any(chunk.read_documents() for chunk in chunks)
 
@@ -151,8 +126,8 @@ def _build_empty_error(root: Path | None, files: Sequence[Path], scope: str = ""
 
 
 def _hold_out_text(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
-    """Like `hold_out_tail`, but the validation chunks always contain text."""
-    train, validation = hold_out_tail(chunks)
+    """Like `_hold_out_tail`, but the validation chunks always contain text."""
+    train, validation = _hold_out_tail(chunks)
     if _has_text(validation):
         return train, validation
     # A document belongs to the chunk in which it starts, so the chunks after the start of a long
@@ -160,12 +135,12 @@ def _hold_out_text(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[C
     index = next(i for i in reversed(range(len(chunks))) if chunks[i].read_documents())
     byte_count = sum(chunk.byte_count for chunk in chunks[index:])
     last_chunk = dataclasses.replace(chunks[index], byte_count=byte_count)
-    train, validation = hold_out_tail([*chunks[:index], last_chunk])
+    train, validation = _hold_out_tail([*chunks[:index], last_chunk])
     # They stay in the split, so that their empty documents are counted.
     return train, [*validation, *chunks[index + 1 :]]
 
 
-def hold_out_tail(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
+def _hold_out_tail(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
     """Divides `chunks` into training and validation, which gets the last `HOLDOUT_FRACTION`."""
     total_bytes = sum(chunk.byte_count for chunk in chunks)
     validation_bytes = min(HOLDOUT_FRACTION * total_bytes, MAX_VALIDATION_BYTES)
@@ -193,8 +168,8 @@ def check_corpus(chunks: Sequence[CorpusChunk]) -> dict[str, int]:
         texts = chunk.read_records()
         document_count = sum(bool(text and not text.isspace()) for text in texts)
         # Of the two parts of a chunk that the holdout divides, the first has the empty documents.
-        empty_count = len(texts) - document_count
-        empty_count *= chunk.has_records and chunk.text_range[0] == 0 < chunk.text_range[1]
+        is_first_part = chunk.text_range[0] == 0 and chunk.text_range[1] > 0
+        empty_count = len(texts) - document_count if chunk.has_records and is_first_part else 0
         if chunk.text_range != (0.0, 1.0):
             document_count = len(chunk.read_documents())
         return {"documents": document_count, "empty_documents": empty_count}

@@ -8,26 +8,27 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
+from keras_nanochat.run_store import layout
+from keras_nanochat.utils.logging import log_once
+
 SHARD_SUFFIXES, TEXT_SUFFIXES = (".parquet", ".arrow"), (".txt", ".md")
 RECORD_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", *SHARD_SUFFIXES)
+CORPUS_SUFFIXES = TEXT_SUFFIXES + RECORD_FILE_SUFFIXES
 MAX_PRINTED_NAMES = 10
 SKIPPED_FILE = ".not_downloaded.json"  # In the copy of a remote directory: reasons by name.
 # A directory that has all the entries of one of these sets is this package's output.
 OUTPUT_MARKERS = (
-    {"speedrun.json"},
+    {layout.SPEEDRUN_FILE},
     {"sweep.json"},
-    {"vocabulary.tiktoken"},
-    {"settings.json", "metrics.jsonl"},
-    {"settings.json", "checkpoints"},
-    {"run.json", "state"},  # a checkpoint
+    {layout.VOCABULARY_FILE},
+    {layout.SETTINGS_FILE, layout.METRICS_FILE},
+    {layout.SETTINGS_FILE, layout.CHECKPOINTS_DIRECTORY},
+    {layout.MARKER_FILE, "state"},  # a checkpoint
     {"metadata.json", "config.json"},  # a preset
     {"tokenizer.json", "assets"},  # a tokenizer
 )
 # These are skipped where the output directory is the data directory itself.
-OUTPUT_NAMES = {
-    *("settings.json", "splits.json", "scores.json", "metrics.jsonl", "speedrun.json"),
-    *("sweep.json", "tokenizer.json", "metadata.json", "config.json"),
-}
+OUTPUT_NAMES = {*layout.RUN_ENTRIES}.union(*OUTPUT_MARKERS) - {"assets", "state"}
 _DOCUMENTATION_PATTERN = re.compile(
     r"(?i:(?<![a-z])readme(?![a-z])|^(licen[cs]es?|copying)\.)|(?<![A-Z])LICEN[CS]ES?(?![A-Z])"
 )
@@ -44,31 +45,60 @@ class FileSelection(NamedTuple):
     skipped: dict[Path, str]
 
 
+class DataKind(NamedTuple):
+    """The suffixes of a kind of data. `metadata_suffixes` are not data beside parquet or Arrow."""
+
+    name: str
+    suffixes: Sequence[str]
+    metadata_suffixes: Sequence[str] = ()
+
+
+CORPUS = DataKind("corpus", CORPUS_SUFFIXES, (*TEXT_SUFFIXES, ".jsonl", ".json", ".csv", ".tsv"))
+CONVERSATIONS = DataKind("conversations", RECORD_FILE_SUFFIXES, (".csv", ".tsv"))
+
+
 def get_file_suffix(path: PurePath) -> str:
     """Returns the lowercase suffix of `path`, ignoring a final `.gz`."""
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
-def scan_path(root: Path, *suffix_groups: Sequence[str]) -> FileSelection:
-    """Applies `select_files` to the files below `root`, or checks the suffix if it is a file."""
+def scan_path(root: Path, kind: DataKind) -> FileSelection:
+    """Applies `select_files` to the files below `root`. Raises an error if none is data."""
+    if not root.exists():
+        raise FileNotFoundError(f"Found no {kind.name} at {root}. Pass a file or directory.")
     if root.is_dir():
         files, skipped = _walk_directory(root)
         if (skipped_path := root / SKIPPED_FILE) in files:
             files.remove(skipped_path)
             skipped |= {root / k: v for k, v in json.loads(skipped_path.read_text()).items()}
-        selection = select_files(root, files, *suffix_groups)
-        if broken_link := next((file for file in selection.files if not file.exists()), None):
-            raise FileNotFoundError(
-                f"{broken_link} is a broken link to {broken_link.readlink()}. Restore or remove it."
-            )
-        return FileSelection(selection.files, dict(sorted((skipped | selection.skipped).items())))
-    if any(get_file_suffix(root) in suffixes for suffixes in suffix_groups):
-        return FileSelection([root], {})
-    return FileSelection([], {root: "unsupported format"})
+        files, skipped_files = select_files(root, files, kind)
+        skipped = dict(sorted((skipped | skipped_files).items()))
+    elif get_file_suffix(root) in kind.suffixes:
+        files, skipped = [root], {}
+    else:
+        files, skipped = [], {root: "unsupported format"}
+    if not files:
+        raise ValueError(
+            f"{root} has no data files. Skipped: {format_skipped(skipped, root) or 'nothing'}. "
+            f"Save the {kind.name} as {', '.join(kind.suffixes)} files, which may be gzipped."
+        )
+    if broken_link := next((file for file in files if not file.exists()), None):
+        raise FileNotFoundError(
+            f"{broken_link} is a broken link to {broken_link.readlink()}. Restore or remove it."
+        )
+    return FileSelection(files, skipped)
 
 
-def select_files(root: Path, files: Iterable[Path], *suffix_groups: Sequence[str]) -> FileSelection:
-    """Selects the data files of the first of `suffix_groups` that has any, by path alone.
+def list_files(root: Path, kind: DataKind) -> list[Path]:
+    """Returns the data files of `scan_path`, and logs the skipped ones."""
+    files, skipped = scan_path(root, kind)
+    if skipped:
+        log_once(f"Skipped in {root}: {format_skipped(skipped, root)}.")
+    return files
+
+
+def select_files(root: Path, files: Iterable[Path], kind: DataKind) -> FileSelection:
+    """Selects the data files among `files`, by path alone.
 
     An entry of `skipped` is a directory if everything below it is skipped for the same reason.
     """
@@ -82,17 +112,17 @@ def select_files(root: Path, files: Iterable[Path], *suffix_groups: Sequence[str
         for directory, names in names_by_directory.items()
         if any(marker <= names for marker in OUTPUT_MARKERS)
     }
-    suffixes = {suffix for group in suffix_groups for suffix in group}
     candidates, skipped = [], {}
     for file in files:
-        if entry := _find_skipped_entry(root, file, output_directories, suffixes):
+        if entry := _find_skipped_entry(root, file, output_directories, kind.suffixes):
             skipped[entry[0]] = entry[1]
         else:
             candidates.append(file)
-    groups = ([f for f in candidates if get_file_suffix(f) in group] for group in suffix_groups)
-    selected_files = next(filter(None, groups), [])
-    skipped |= dict.fromkeys(set(candidates) - set(selected_files), "metadata")
-    return FileSelection(selected_files, dict(sorted(skipped.items())))
+    if any(get_file_suffix(file) in SHARD_SUFFIXES for file in candidates):
+        skipped |= {
+            f: "metadata" for f in candidates if get_file_suffix(f) in kind.metadata_suffixes
+        }
+    return FileSelection([file for file in candidates if file not in skipped], skipped)
 
 
 def format_names(

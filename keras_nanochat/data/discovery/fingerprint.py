@@ -1,4 +1,4 @@
-"""The identity of a corpus's contents, which decides whether a run may resume on it."""
+"""The fingerprints of a corpus, which decide whether a run may resume on it."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
 
-# Runs store the identity, so a change to these values or to the hashed data needs a new version.
-IDENTITY_VERSION = 1
+# Runs store the fingerprint, so a change to these values or the hashed data needs a new version.
+FINGERPRINT_VERSION = 1
 MAX_HASHED_BYTES = 2**30
 BLOCK_BYTES = 2**16
 
 
-def compute_corpus_identity(chunks: Sequence[CorpusChunk]) -> str:
+def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
     """Hashes the contents of the files of `chunks`, and not their names or timestamps.
 
     Up to `MAX_HASHED_BYTES`, every byte is hashed. Of a larger corpus, about that much is: evenly
     spaced blocks of each file, which include its first and last. Planned shards are not read.
     """
     if climbmix.has_planned_chunks(chunks):
-        return f"{IDENTITY_VERSION}:{climbmix.compute_plan_fingerprint(chunks)}"
+        return f"{FINGERPRINT_VERSION}:{climbmix.compute_plan_fingerprint(chunks)}"
     first_chunks = [next(group) for _, group in itertools.groupby(chunks, lambda c: c.path)]
     paths = [chunk.get_content_path() for chunk in first_chunks]
     total_bytes = max(1, sum(path.stat().st_size for path in paths))
@@ -31,7 +31,7 @@ def compute_corpus_identity(chunks: Sequence[CorpusChunk]) -> str:
         lambda path: _hash_file(path, total_bytes), paths, THREAD_COUNT, THREAD_COUNT
     )
     column_names = (chunk.column.casefold().encode(errors="replace") for chunk in first_chunks)
-    return f"{IDENTITY_VERSION}:{compute_fingerprint(itertools.chain(digests, column_names))}"
+    return f"{FINGERPRINT_VERSION}:{compute_fingerprint(itertools.chain(digests, column_names))}"
 
 
 def _hash_file(path: Path, total_bytes: int) -> bytes:
@@ -45,3 +45,20 @@ def _hash_file(path: Path, total_bytes: int) -> bytes:
             file.seek(max(0, size - BLOCK_BYTES) * index // (block_count - 1))
             digest.update(file.read(BLOCK_BYTES))
     return digest.digest()
+
+
+def get_corpus_resume_config(chunks: Sequence[CorpusChunk]) -> dict[str, str]:
+    """Returns the hashes by which a run recognizes `chunks`. Release 0.2.0 stored only "data"."""
+    return {
+        "data": compute_chunk_fingerprint(chunks),
+        "data identity": compute_corpus_fingerprint(chunks),
+    }
+
+
+def compute_chunk_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
+    """Hashes the chunk sizes and the first chunk's text, which do not depend on the path."""
+    if climbmix.has_planned_chunks(chunks):
+        return climbmix.compute_plan_fingerprint(chunks)
+    sizes = repr([(chunk.byte_count, chunk.text_range) for chunk in chunks])
+    texts = [sizes, *chunks[0].read_documents(as_saved=True)]
+    return compute_fingerprint(text.encode(errors="replace") for text in texts)

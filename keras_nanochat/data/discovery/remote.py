@@ -22,7 +22,8 @@ from keras_nanochat.utils.prefetch import prefetch_map
 DOWNLOAD_THREAD_COUNT = 4
 MAX_LISTING_ATTEMPTS = 4  # A mistyped path can look like a dataset id, so this fails sooner.
 MANIFEST_FILE, MANIFEST_FORMAT_VERSION = "manifest.json", 1
-DATA_SUFFIXES = data_files.RECORD_FILE_SUFFIXES + data_files.TEXT_SUFFIXES
+# The YAML file is the index of an evaluation bundle.
+BUCKET_DATA = data_files.DataKind("data", (*data_files.CORPUS_SUFFIXES, ".yaml"))
 _URL_PATTERN = re.compile(r"[a-z][a-z0-9]+://")
 _DATASET_ID = r"\w[\w.-]*/\w[\w.-]*"
 _HUB_URL_PATTERN = re.compile(rf"hf://(?:datasets/)?({_DATASET_ID})(?:@([^/]+))?(?:/(.*?))?/*")
@@ -44,7 +45,7 @@ def is_remote(source: str) -> bool:
     if _URL_PATTERN.match(source):
         return True
     path = Path(source)
-    has_data_suffix = data_files.get_file_suffix(path) in DATA_SUFFIXES
+    has_data_suffix = data_files.get_file_suffix(path) in data_files.CORPUS_SUFFIXES
     return bool(re.fullmatch(_DATASET_ID, source)) and not (path.parent.exists() or has_data_suffix)
 
 
@@ -60,14 +61,12 @@ def download_source(source: str) -> Path:
     skipped: dict[Path, str] = {}
     if root not in listing:
         # A Hub repository often has the same data both as shards and in its original format.
-        groups = (
-            [data_files.SHARD_SUFFIXES, DATA_SUFFIXES] if is_hub else [(*DATA_SUFFIXES, ".yaml")]
-        )
-        files, skipped = data_files.select_files(root, listing, *groups)
+        kind = data_files.CORPUS if is_hub else BUCKET_DATA
+        files, skipped = data_files.select_files(root, listing, kind)
         if not (listing := {file: listing[file] for file in files}):
             raise FileNotFoundError(
                 f"{source} has no data files. Check the path, and that it has "
-                f"{', '.join(DATA_SUFFIXES)} files. "
+                f"{', '.join(data_files.CORPUS_SUFFIXES)} files. "
                 f"Skipped: {data_files.format_skipped(skipped, root) or 'nothing'}."
             )
     cache_directory.mkdir(parents=True, exist_ok=True)

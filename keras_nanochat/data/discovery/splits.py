@@ -10,13 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from keras_nanochat.data.discovery.data_files import (
-    format_names,
-    format_skipped,
-    get_file_suffix,
-    get_path_components,
-)
-from keras_nanochat.data.readers.files import find_files, get_uncompressed_size
+from keras_nanochat.data.discovery import data_files
+from keras_nanochat.data.discovery.data_files import format_names, format_skipped, get_file_suffix
+from keras_nanochat.data.readers.files import get_uncompressed_size
 from keras_nanochat.run_store.layout import SPLITS_FILE
 from keras_nanochat.utils.files import write_atomically
 
@@ -109,14 +105,15 @@ class DataSplits:
             temporary_path.write_text(json.dumps(contents, indent=2, default=os.fspath))
 
 
-def assign_splits(
-    root: Path, files: Sequence[Path], validation_files: Sequence[Path] = ()
+def find_splits(
+    root: Path, kind: data_files.DataKind, validation_files: Sequence[Path] = ()
 ) -> DataSplits:
-    """Assigns each of `files`, which are `root` itself or below it, to a split by its path.
+    """Assigns each data file, which is `root` itself or below it, to a split by its path.
 
     `validation_files` are passed by the user. They are never trained on, and no other file is used
     for validation. Raises `ValueError` if too much of the data has an ambiguous name.
     """
+    files, skipped = data_files.scan_path(root, kind)
     reserved_paths = {file.resolve() for file in validation_files}
     groups = collections.defaultdict(list)
     for file, label in label_files(root, files).items():
@@ -127,14 +124,15 @@ def assign_splits(
     fallback = [] if validation else groups["test"] or groups["ambiguous"]
     validation = validation or fallback
     excluded = sorted({*groups["validation"], *groups["ambiguous"]} - set(validation))
-    return DataSplits(root, groups["train"], validation, groups["test"], excluded, bool(fallback))
+    train, test = groups["train"], groups["test"]
+    return DataSplits(root, train, validation, test, excluded, bool(fallback), skipped=skipped)
 
 
 def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
     """Returns one of `LABEL_PRECEDENCE` for each file, from its path components below `root`."""
     if list(files) == [root]:
         return {root: "train"}
-    components = {file: get_path_components(root, file) for file in files}
+    components = {file: data_files.get_path_components(root, file) for file in files}
     stems_by_parent: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
     for file, (*directories, _) in components.items():
         stems_by_parent[file.parent][file] = _get_file_stem(file)
@@ -153,7 +151,7 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
     }
 
 
-def find_named_split(directory: Path, split: str, suffixes: Sequence[str]) -> list[Path]:
+def find_named_split(directory: Path, split: str) -> list[Path]:
     """Returns the files of one split of a built-in task, which are only those named for it.
 
     `split` plus shard suffixes takes precedence, so that a variant such as `test_socratic.jsonl`
@@ -162,11 +160,13 @@ def find_named_split(directory: Path, split: str, suffixes: Sequence[str]) -> li
     stems = {
         path: path.name.lower() if path.is_dir() else _get_file_stem(path)
         for path in sorted(directory.glob("[!.]*"))
-        if path.is_dir() or get_file_suffix(path) in suffixes
+        if path.is_dir() or get_file_suffix(path) in data_files.RECORD_FILE_SUFFIXES
     }
     entries = [path for path, stem in stems.items() if _is_split_name(stem, split)]
     entries = entries or [path for path, label in _label_siblings(stems).items() if label == split]
-    files = [file for entry in entries for file in find_files(entry, suffixes)]
+    files = [
+        file for entry in entries for file in data_files.list_files(entry, data_files.CONVERSATIONS)
+    ]
     if split == "train":
         return [file for file, label in label_files(directory, files).items() if label == split]
     return files

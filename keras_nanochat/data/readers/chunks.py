@@ -1,17 +1,25 @@
 """Chunks of corpus files, which can be read independently and in any order."""
 
 import dataclasses
+import functools
 import io
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import ClassVar
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_nanochat.data.readers import arrow_reader, columns, files, json_reader
+from keras_nanochat.data.discovery.data_files import TEXT_SUFFIXES
+from keras_nanochat.data.readers import columns, files, json_reader, records
+from keras_nanochat.data.readers.csv_reader import DELIMITERS
 
 CHUNK_BYTES = 2**20
+MAX_ARROW_CHUNK_BYTES = 2**23
+SAMPLE_RECORD_COUNT = 100  # The records from which a file's columns are inferred.
 # An oversized line is split at a space, or else at a UTF-8 character boundary.
 _BOUNDARY_PATTERNS = (re.compile(b" "), re.compile(b"[^\x80-\xbf]"))
 
@@ -53,10 +61,7 @@ class ParquetChunk(CorpusChunk):
     """A row group."""
 
     def read_records(self) -> list[str | None]:
-        with (
-            arrow_reader.report_corruption(self.path),
-            pq.ParquetFile(self.get_content_path()) as file,
-        ):
+        with records.report_corruption(self.path), pq.ParquetFile(self.get_content_path()) as file:
             return file.read_row_group(self.index, [self.column], use_threads=False)[0].to_pylist()
 
 
@@ -67,8 +72,8 @@ class ArrowChunk(CorpusChunk):
     row_range: tuple[int, int] = (0, 0)
 
     def read_records(self) -> list[str | None]:
-        _, batch = next(arrow_reader.read_batches(self.path, self.index))
-        with arrow_reader.report_corruption(self.path):
+        _, batch = next(records.read_arrow_batches(self.path, self.index))
+        with records.report_corruption(self.path):
             texts = batch[self.column][slice(*self.row_range)]
             texts.validate(full=True)  # A memory-mapped batch is not validated when it is read.
             return texts.to_pylist()
@@ -167,3 +172,95 @@ def _slice_fraction(texts: list[str], start: float, stop: float) -> list[str]:
         text = texts[0][int(start * len(texts[0])) : int(stop * len(texts[0]))]
         return [text] if text else []
     return texts[int(start * len(texts)) : int(stop * len(texts))]
+
+
+def split_into_chunks(path: Path, text_column: str | None = None) -> Iterator[CorpusChunk]:
+    """Yields the chunks of the file at `path`, in order."""
+    suffix = files.get_file_suffix(path)
+    if suffix == ".parquet":
+        yield from _split_parquet(path, text_column)
+    elif suffix == ".arrow":
+        yield from _split_arrow(path, text_column)
+    elif suffix in TEXT_SUFFIXES:
+        yield from _split_lines(TextChunk(path, 0, 0))
+    else:
+        yield from _split_lines(_open_record_file(path, text_column))
+
+
+def _split_lines(template: CorpusChunk) -> Iterator[CorpusChunk]:
+    size = template.get_content_path().stat().st_size
+    for index, start in enumerate(range(0, size, CHUNK_BYTES)):
+        byte_count = min(CHUNK_BYTES, size - start)
+        yield dataclasses.replace(template, index=index, byte_count=byte_count)
+
+
+def _select_schema_column(path: Path, schema: pa.Schema, text_column: str | None) -> str:
+    types = columns.get_schema_types(schema)
+    column = columns.select_text_column(path, types, text_column)
+    if types[column] not in ("string", "null"):
+        raise columns.make_column_error(path, types, column)
+    return column
+
+
+def _split_parquet(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
+    with records.report_corruption(path):
+        metadata = pq.read_metadata(files.decompress_file(path))
+    column = _select_schema_column(path, metadata.schema.to_arrow_schema(), text_column)
+    for index in range(metadata.num_row_groups):
+        yield ParquetChunk(path, index, metadata.row_group(index).total_byte_size, column=column)
+
+
+def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
+    column = ""
+    for position, batch in records.read_arrow_batches(path):
+        column = column or _select_schema_column(path, batch.schema, text_column)
+        byte_count = max(batch[column].nbytes, batch.num_rows)
+        part_count = min(-(-byte_count // MAX_ARROW_CHUNK_BYTES), batch.num_rows)
+        stops = [batch.num_rows * (part + 1) // part_count for part in range(part_count)]
+        for row_range in itertools.pairwise([0, *stops]):
+            part_bytes = byte_count // part_count
+            yield ArrowChunk(path, position, part_bytes, column=column, row_range=row_range)
+
+
+def _open_record_file(path: Path, text_column: str | None) -> JsonLinesChunk:
+    """Returns the template of a JSON, CSV or TSV file's chunks. JSON lines are read in place."""
+    is_csv = files.get_file_suffix(path) in DELIMITERS
+    expected_column, column = text_column or columns.DEFAULT_TEXT_COLUMN, ""
+    sample = _iterate_sample(path, expected_column)
+    if types := columns.infer_record_types(sample, has_string_cells=is_csv):
+        column = columns.select_text_column(path, types, text_column)
+    if not is_csv and json_reader.is_json_lines(path):
+        return JsonLinesChunk(path, 0, 0, column=column)
+    converted_path = _convert_to_jsonl(path.absolute(), files.get_file_version(path), column)
+    return JsonLinesChunk(path, 0, 0, column=column, converted_path=converted_path)
+
+
+def _iterate_sample(path: Path, expected_column: str) -> Iterator[dict]:
+    """Yields the objects at the start of a file, up to the first that has `expected_column`."""
+    for location, record in itertools.islice(records.read_records(path), SAMPLE_RECORD_COUNT):
+        if isinstance(record, dict):
+            yield record
+            if expected_column in record:
+                return
+        elif not isinstance(record, str | None):
+            raise columns.make_record_error(location, expected_column)
+
+
+@functools.cache
+def _convert_to_jsonl(path: Path, version: tuple[int, ...], column: str) -> Path:
+    """Copies the documents of a format that cannot be read from an offset, until process exit."""
+    # `backslashreplace` writes a lone surrogate as its JSON escape.
+    with (
+        files.create_temporary_file("documents.jsonl", path) as converted_path,
+        converted_path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        encoder = json.JSONEncoder(ensure_ascii=False)
+        for location, record in records.read_records(path):
+            try:
+                text = encoder.encode(columns.get_document(record, column))
+            except TypeError:
+                raise columns.make_record_error(location, column) from None
+            if len(text.encode(errors="replace")) > files.MAX_RECORD_BYTES:
+                raise json_reader.make_length_error(location)
+            file.write(f'{{"{columns.DEFAULT_TEXT_COLUMN}": {text}}}\n')
+    return converted_path

@@ -73,8 +73,8 @@ def _find_separator(path: Path) -> str:
         return "\0"  # With one column, a spreadsheet quotes only its own locale's delimiter.
     header = re.sub('"[^"]*"', "_", header)
     delimiter = max(DELIMITERS[files.get_file_suffix(path)], key=header.count)
-    has_spaces = 0 < header.count(delimiter) == header.count(f"{delimiter} ")
-    return delimiter + " " * has_spaces
+    has_spaces = delimiter in header and header.count(delimiter) == header.count(f"{delimiter} ")
+    return f"{delimiter} " if has_spaces else delimiter
 
 
 def _read_rows(path: Path, separator: str, is_quoted: bool) -> Iterator[Row]:
@@ -91,7 +91,7 @@ def _read_rows(path: Path, separator: str, is_quoted: bool) -> Iterator[Row]:
             quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
             strict=True,
         )
-        line = first_line = 1 + has_delimiter_line
+        line = first_line = 2 if has_delimiter_line else 1
         try:
             for fields in reader:
                 if len(fields) > 1 or "".join(fields).strip():

@@ -7,15 +7,14 @@ import gzip
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from keras_nanochat.data.discovery.data_files import format_skipped, get_file_suffix, scan_path
-from keras_nanochat.utils.logging import log_once
+from keras_nanochat.data.discovery.data_files import get_file_suffix
 
 MAX_RECORD_BYTES = 2**26  # The maximum size of a JSON value or a CSV field.
 # UTF-16 without a byte-order mark can be valid UTF-8, with a control byte in most characters.
@@ -57,14 +56,6 @@ def has_invalid_bytes(text: str) -> bool:
     except UnicodeEncodeError:  # `surrogateescape` decodes each invalid byte to a surrogate.
         return True
     return False
-
-
-def find_files(root: Path, *suffix_groups: Sequence[str]) -> list[Path]:
-    """Returns the data files of `scan_path`, and logs the skipped ones."""
-    files, skipped = scan_path(root, *suffix_groups)
-    if skipped:
-        log_once(f"Skipped in {root}: {format_skipped(skipped, root)}.")
-    return files
 
 
 @functools.cache

@@ -35,8 +35,8 @@ class _JsonScanner:
 
     def consume_character(self, expected: str) -> bool:
         """Skips the next character if it is `expected`, and returns whether it was."""
-        is_expected = self.peek_character() == expected
-        self.position += is_expected
+        if is_expected := self.peek_character() == expected:
+            self.position += 1
         return is_expected
 
     def advance_to(self, position: int) -> None:

@@ -5,31 +5,25 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from keras_nanochat.data.conversations import records
 from keras_nanochat.data.conversations.conversation_files import (
-    find_conversation_files,
     find_conversation_splits,
     read_conversations,
 )
-from keras_nanochat.data.conversations.records import (
-    MESSAGE_FIELDS,
-    REPLY_FIELDS,
-    parse_conversation,
-)
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
-from keras_nanochat.data.discovery.data_files import scan_path
+from keras_nanochat.data.conversations.records import SkippedRecords
+from keras_nanochat.data.discovery.data_files import CONVERSATIONS, list_files
 from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
 from keras_nanochat.data.discovery.splits import (
     DataSplits,
-    assign_splits,
     find_named_split,
     select_holdout_indices,
 )
-from keras_nanochat.data.readers.records import RECORD_FILE_SUFFIXES, LocatedRecord
+from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks import tasks
 from keras_nanochat.tokenizer.chat_template import Turn
+from keras_nanochat.tokenizer.messages import read_fields
 
 RL_TASK = "gsm8k"
-type Problems = list[tasks.Problem]
 
 
 class ProblemSet(NamedTuple):
@@ -46,24 +40,14 @@ def find_problem_splits(path: Path | None, validate: bool) -> DataSplits:
         train = tasks.find_task_files(RL_TASK, "train", None)
         test = tasks.find_task_files(RL_TASK, "test", None) if validate else []
         return DataSplits(train[0].parent, train, test, test)
-    if not (root := Path(path).expanduser()).exists():
-        raise FileNotFoundError(f"data={root} does not exist. Pass a file or a directory.")
-    for directory in tasks.list_task_directories(RL_TASK, root) + [root] * (root.name == RL_TASK):
-        if train := find_named_split(directory, "train", RECORD_FILE_SUFFIXES):
-            test, validation = (
-                find_named_split(directory, split, RECORD_FILE_SUFFIXES)
-                for split in ("test", "validation")
-            )
-            return DataSplits(root, train, test or validation, test, validation if test else [])
-    files, skipped = ([root], {}) if root.is_file() else scan_path(root, RECORD_FILE_SUFFIXES)
-    if not files:
-        raise FileNotFoundError(
-            f"data={root} has no problems. They must be in {', '.join(RECORD_FILE_SUFFIXES)} "
-            f"files, such as {RL_TASK}/train.jsonl."
-        )
-    splits = assign_splits(root, files)
-    splits.check_training_files()
-    return dataclasses.replace(splits, skipped=skipped)
+    directories = tasks.list_task_directories(RL_TASK, path)
+    if path.name == RL_TASK:
+        directories.append(path)
+    for directory in directories:
+        if train := find_named_split(directory, "train"):
+            test, validation = (find_named_split(directory, s) for s in ("test", "validation"))
+            return DataSplits(path, train, test or validation, test, validation if test else [])
+    return find_conversation_splits(path)
 
 
 def load_problems(
@@ -98,10 +82,10 @@ def _get_question(problem: tasks.Problem) -> str:
 def parse_prompt(problem: object) -> Sequence[Turn]:
     """Returns the turns of a text or a conversation, without its last reply."""
     record = [{"role": "user", "content": problem}] if isinstance(problem, str) else problem
-    if isinstance(record, Mapping) and not any(name in record for name in MESSAGE_FIELDS):
+    if isinstance(record, Mapping) and not any(name in record for name in records.MESSAGE_FIELDS):
         # A reference answer is for the reward function, and may have any type.
-        record = {k: v for k, v in record.items() if str(k).strip().lower() not in REPLY_FIELDS}
-    if (conversation := parse_conversation(record, requires_reply=False)) is None:
+        record = {k: v for k, v in read_fields(record).items() if k not in records.REPLY_FIELDS}
+    if (conversation := records.parse_conversation(record, requires_reply=False)) is None:
         raise ValueError("It is empty.")
     turns = conversation.add_system_text(conversation.turns)
     if not (prompt := turns[:-1] if turns and turns[-1].role == "assistant" else turns):
@@ -114,10 +98,10 @@ def load_prompts(
 ) -> ProblemSet:
     """Returns the valid problems of a list or a source, unchanged, for a user's reward function."""
     if not is_source(problems):
-        return ProblemSet(_select_valid(_read_all_records(problems, skipped), skipped), [], None)
+        return ProblemSet(_select_prompts(_read_all_records(problems, skipped), skipped), [], None)
     splits = find_conversation_splits(resolve_source(problems))
     train, validation = (
-        _select_valid(read_conversations(files, skipped), skipped)
+        _select_prompts(read_conversations(files, skipped), skipped)
         for files in (splits.train, splits.validation if validate else [])
     )
     return ProblemSet(train, validation, splits)
@@ -127,23 +111,23 @@ def load_validation_problems(
     problems: Iterable | DataSource, is_gsm8k: bool, skipped: SkippedRecords
 ) -> list:
     """Returns the valid problems of a list, or of all the files of a source."""
-    records = _read_all_records(problems, skipped)
+    located_records = _read_all_records(problems, skipped)
     if is_gsm8k:
-        return [problem for _, problem in tasks.convert_records(RL_TASK, records, skipped)]
-    return _select_valid(records, skipped)
+        return [problem for _, problem in tasks.convert_records(RL_TASK, located_records, skipped)]
+    return _select_prompts(located_records, skipped)
 
 
 def _read_all_records(
     problems: Iterable | DataSource, skipped: SkippedRecords
 ) -> Iterator[LocatedRecord]:
     if is_source(problems):
-        return read_conversations(find_conversation_files(resolve_source(problems)).files, skipped)
+        return read_conversations(list_files(resolve_source(problems), CONVERSATIONS), skipped)
     return ((f"Problem {index}", problem) for index, problem in enumerate(cast(Iterable, problems)))
 
 
-def _select_valid(records: Iterable[LocatedRecord], skipped: SkippedRecords) -> list:
+def _select_prompts(located_records: Iterable[LocatedRecord], skipped: SkippedRecords) -> list:
     problems = []
-    for location, problem in records:
+    for location, problem in located_records:
         try:
             parse_prompt(problem)
         except ValueError as error:

@@ -11,9 +11,9 @@ import huggingface_hub
 import numpy as np
 
 from keras_nanochat.data.conversations.conversation_files import read_conversations
-from keras_nanochat.data.conversations.skipped_records import SkippedRecords
+from keras_nanochat.data.conversations.records import SkippedRecords
 from keras_nanochat.data.discovery.splits import find_named_split, format_names
-from keras_nanochat.data.readers.records import RECORD_FILE_SUFFIXES, LocatedRecord
+from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks.gsm8k import normalize_answer, parse_tool_calls
 from keras_nanochat.tokenizer.messages import format_value, read_fields
 from keras_nanochat.utils.downloads import retry_download
@@ -128,7 +128,7 @@ def find_task_files(name: str, split: str, data: str | os.PathLike | None) -> li
         root_candidates = [root] if root.name == name or root.name not in TASK_SOURCES else []
         directories = [*list_task_directories(name, root), *root_candidates]
     for directory in directories:
-        if files := find_named_split(directory, split, RECORD_FILE_SUFFIXES):
+        if files := find_named_split(directory, split):
             return files
     raise FileNotFoundError(
         f"There is no {split} split of {name} in {data or source.repository}. Expected "
