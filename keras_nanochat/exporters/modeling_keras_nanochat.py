@@ -14,12 +14,18 @@ from torch.nn import functional
 from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
 
 SMEAR_GATE_CHANNELS = 24
 # Exported models outlive releases of transformers, which renamed this argument and output.
 CACHE_NAME = (
     "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 )
+UNSUPPORTED_INPUTS = (
+    *("inputs_embeds", "output_attentions"),  # Value embeddings need ids, and SDPA has no weights.
+    *("token_type_ids", "head_mask", "encoder_hidden_states"),
+)
+PACKING_INPUTS = ("cu_seq_lens_q", "seq_idx")  # They accompany `position_ids`, and are not read.
 
 
 class KerasNanochatConfig(PretrainedConfig):
@@ -46,6 +52,30 @@ def create_linear(input_dim: int, output_dim: int) -> nn.Linear:
 def apply_rms_norm(inputs: Tensor, epsilon: float) -> Tensor:
     """Returns float32."""
     return functional.rms_norm(inputs.float(), inputs.shape[-1:], eps=epsilon)
+
+
+def find_previous_indices(is_real: Tensor) -> Tensor:
+    """Returns the index of the last token before each one that is not padding, or else -1."""
+    indices = torch.arange(is_real.shape[1], device=is_real.device)
+    return functional.pad(torch.where(is_real, indices, -1).cummax(1).values, (1, -1), value=-1)
+
+
+def find_restarts(position_ids: Tensor, is_real: Tensor) -> Tensor:
+    """Returns where a packed sequence starts: at position 0, or where positions do not increase."""
+    previous = find_previous_indices(is_real)
+    previous_positions = position_ids.gather(1, previous.clamp(min=0))
+    return (position_ids == 0) | ((previous >= 0) & (position_ids <= previous_positions))
+
+
+def check_inputs(cache: object, has_positions: bool, inputs: dict[str, Any]) -> None:
+    """Raises ValueError for a standard input of transformers that would have no effect."""
+    for name in UNSUPPORTED_INPUTS if has_positions else UNSUPPORTED_INPUTS + PACKING_INPUTS:
+        if inputs.get(name) is not None and inputs[name] is not False:
+            raise ValueError(f"{name} is unsupported. Pass input_ids, and position_ids to pack.")
+    if inputs.get("is_causal") is False:
+        raise ValueError("is_causal=False is unsupported. This model's attention is causal.")
+    if not isinstance(cache, DynamicCache | None):
+        raise ValueError(f"{type(cache).__name__} is unsupported. Use the default DynamicCache.")
 
 
 class Norm(nn.Module):
@@ -151,9 +181,24 @@ class KerasNanochatPreTrainedModel(PreTrainedModel):
     _supports_sdpa = True
     _no_split_modules: ClassVar[list[str]] = ["DecoderLayer"]
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """Also resizes the value embeddings, in which a new token gets the mean of the others."""
+        embeddings = super().resize_token_embeddings(*args, **kwargs)
+        size = self.config.vocab_size
+        for attention in (layer.self_attn for layer in self.base_model.layers):
+            if (table := attention.value_embedding) is not None and table.num_embeddings != size:
+                weight, is_frozen = table.weight.detach(), not table.weight.requires_grad
+                new_rows = weight.mean(0).expand(max(0, size - len(weight)), -1)
+                weight = torch.cat([weight[:size], new_rows])
+                attention.value_embedding = nn.Embedding.from_pretrained(weight, is_frozen)
+        return embeddings
+
 
 class KerasNanochatModel(KerasNanochatPreTrainedModel):
-    """Maps token ids to normalized hidden states. Padding is skipped wherever it is."""
+    """Maps token ids to normalized hidden states.
+
+    Padding is skipped wherever it is. Sequences that `position_ids` pack into one are independent.
+    """
 
     def __init__(self, config: KerasNanochatConfig) -> None:
         super().__init__(config)
@@ -171,9 +216,7 @@ class KerasNanochatModel(KerasNanochatPreTrainedModel):
 
     def apply_smear(self, x: Tensor, history: Tensor, is_real: Tensor, is_start: Tensor) -> Tensor:
         """Adds a fraction of the previous real token's embedding, from `[B, H, S, D]` `history`."""
-        indices = torch.arange(is_real.shape[1], device=x.device)
-        last_real = torch.where(is_real, indices, -1).cummax(dim=1).values
-        previous = functional.pad(last_real, (1, -1), value=-1)[:, -x.shape[1] :]
+        previous = find_previous_indices(is_real)[:, -x.shape[1] :]
         batch_indices = torch.arange(len(x), device=x.device)[:, None]
         embeddings = history.transpose(1, 2)[batch_indices, previous].flatten(2)
         gate = self.smear_gate(x[..., :SMEAR_GATE_CHANNELS]).sigmoid()
@@ -194,6 +237,7 @@ class KerasNanochatModel(KerasNanochatPreTrainedModel):
             masks[kind] = (is_self | (is_visible & is_in_window))[:, None]
         return masks
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -205,36 +249,38 @@ class KerasNanochatModel(KerasNanochatPreTrainedModel):
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         config, cache = self.config, kwargs.get("past_key_values") if cache is None else cache
+        check_inputs(cache, position_ids is not None, kwargs)
         if input_ids is None:
-            raise ValueError("Pass input_ids. Value embeddings cannot be found from inputs_embeds.")
-        if not isinstance(cache, DynamicCache | None):
-            raise ValueError(
-                f"{type(cache).__name__} is unsupported. Use the default DynamicCache."
-            )
+            raise ValueError("input_ids is required.")
+        if output_hidden_states is None:
+            output_hidden_states = config.output_hidden_states
         if self.training and any(layer.gradient_checkpointing for layer in self.layers):
             cache = None  # Recomputing a layer would update it twice.
         elif cache is None and use_cache is not False:
             cache = DynamicCache()
         length, head_dim = input_ids.shape[1], config.hidden_size // config.num_attention_heads
         x = apply_rms_norm(self.embed_tokens(input_ids), config.rms_norm_eps).to(self.dtype)
+        shape = len(input_ids), length + (0 if cache is None else cache.get_seq_length())
+        is_real = input_ids.new_ones(shape).bool() if attention_mask is None else attention_mask > 0
+        if attention_mask is not None and (is_real.shape != shape or (attention_mask > 1).any()):
+            raise ValueError(f"attention_mask must have the shape {shape}, and only 0 and 1.")
+        if position_ids is None:
+            position_ids = is_real.cumsum(1)[:, -length:] - 1
+        is_start = find_restarts(position_ids.expand_as(input_ids), is_real[:, -length:])
+        if config.use_document_mask:
+            is_start |= input_ids == config.document_start_token_id
 
         # Later tokens need each token's embedding, and whether it starts a document. Both are
         # cached as further key heads of layer 0, so that beam search and cropping apply to them.
-        is_start = input_ids == (config.document_start_token_id if config.use_document_mask else -1)
         state = torch.cat([x, is_start[..., None].expand(-1, -1, head_dim).type_as(x)], dim=2)
         history = state = state.unflatten(2, (-1, head_dim)).transpose(1, 2)
         if cache is not None and cache.get_seq_length():
             cached_state = cache.layers[0].keys[:, config.num_key_value_heads :]
             history = torch.cat([cached_state.to(state), state], dim=2)
         all_starts = history[:, -1, :, 0] > 0
-        is_real = torch.ones_like(all_starts) if attention_mask is None else attention_mask > 0
-        if is_real.shape != all_starts.shape:
-            raise ValueError(f"attention_mask must have the shape {tuple(all_starts.shape)}.")
 
         if config.use_smear:
             x = self.apply_smear(x, history[:, :-1], is_real, is_start)
-        if position_ids is None:
-            position_ids = is_real.cumsum(1)[:, -length:] - 1
         exponents = torch.arange(0, head_dim, 2, dtype=torch.float32, device=x.device) / head_dim
         frequencies = 1 / config.rope_parameters["rope_theta"] ** exponents
         angles = position_ids[:, None, :, None] * frequencies
@@ -263,6 +309,7 @@ class KerasNanochatForCausalLM(KerasNanochatPreTrainedModel, GenerationMixin):
         self.lm_head = create_linear(config.hidden_size, config.vocab_size)
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -274,7 +321,8 @@ class KerasNanochatForCausalLM(KerasNanochatPreTrainedModel, GenerationMixin):
         logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        outputs = self.model(input_ids, attention_mask, position_ids, cache, use_cache, **kwargs)
+        inputs = input_ids, attention_mask, position_ids, cache, use_cache
+        outputs = self.model(*inputs, return_dict=True, **kwargs)
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
         cap, loss = self.config.final_logit_softcapping, None
         logits = cap * torch.tanh(self.lm_head(outputs.last_hidden_state[:, kept]).float() / cap)

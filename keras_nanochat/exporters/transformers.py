@@ -16,7 +16,7 @@ from keras_nanochat import backends
 from keras_nanochat.exporters import common
 from keras_nanochat.formats import transformers_layout as layout
 from keras_nanochat.formats import transformers_tokenizer
-from keras_nanochat.formats.transformers_checkpoint import TEMPLATE_FILE, WEIGHTS_FILE
+from keras_nanochat.formats.transformers_layout import TEMPLATE_FILE, WEIGHTS_FILE
 from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.backbone import NanochatBackbone

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.config.recipe import Recipe
+from keras_nanochat.run_store.layout import VOCABULARY_FILE
 
 FORMAT_VERSION = 3  # of presets and .keras files
-VOCABULARY_FILE = "vocabulary.tiktoken"
 # The directory is inside the package in a wheel, and next to it in a checkout.
 BUILT_IN_DIRECTORY = next(
     root / "presets" for root in Path(__file__).parents[1:3] if (root / "presets").is_dir()
@@ -28,6 +28,13 @@ class StoredTokenizer(NamedTuple):
 
     config: dict[str, Any]
     path: Path
+
+    def pad_vocabulary(self, size: int) -> "StoredTokenizer":
+        """Returns the tokenizer with unused special tokens, up to `size` tokens in all."""
+        names = self.config["special_token_names"]
+        unused_ids = range(len(self.config["vocabulary"]) + len(names), size)
+        names = [*names, *(f"<|unused_{token_id}|>" for token_id in unused_ids)]
+        return self._replace(config=self.config | {"special_token_names": names})
 
 
 def check_format_version(version: int) -> None:
@@ -135,6 +142,7 @@ class SavedPreset:
             raise UnsupportedModelError(f"{message} Load it with keras-hub.")
         self.directory, self.config, self.fetch_file = directory, saved["config"], fetch
         self.registered_name = saved.get("registered_name")
+        self.origin = saved.get("origin") or {"module": saved.get("module")}
         check_format_version(self.config["format_version"])
 
     @functools.cached_property

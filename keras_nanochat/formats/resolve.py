@@ -13,14 +13,14 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from keras_nanochat.formats import (
     keras_preset,
     run_checkpoint,
-    transformers_checkpoint,
+    transformers_layout,
     transformers_tokenizer,
     upstream,
     upstream_tokenizer,
 )
 from keras_nanochat.formats.keras_preset import BUILT_IN_PRESETS, SavedPreset, UntrainedPreset
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
-from keras_nanochat.formats.transformers_checkpoint import TransformersCheckpoint
+from keras_nanochat.formats.transformers_layout import TransformersCheckpoint
 from keras_nanochat.formats.upstream import UpstreamCheckpoint
 from keras_nanochat.run_store import layout, mirror
 from keras_nanochat.utils.downloads import retry_download
@@ -136,7 +136,7 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
         saved = _select_directory(name, path, directories) if directories else None
     if step is not None and (saved or name in BUILT_IN_PRESETS):
         raise ValueError(f"{step=} requires an upstream checkpoint, and {name} is not one.")
-    if saved and transformers_checkpoint.is_transformers_checkpoint(saved):
+    if saved and transformers_layout.is_transformers_checkpoint(saved):
         return TransformersCheckpoint(saved, fetch)
     if saved:
         return SavedPreset(saved, fetch)
@@ -148,7 +148,7 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
 
 def _has_supported_config(directory: Path) -> bool:
     is_own_preset = keras_preset.is_backbone_config(directory / "config.json")
-    return is_own_preset or transformers_checkpoint.is_transformers_checkpoint(directory)
+    return is_own_preset or transformers_layout.is_transformers_checkpoint(directory)
 
 
 def _select_directory(name: str, root: Path, directories: list[Path]) -> Path:

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import math
 import shutil
 
 import numpy as np
@@ -17,10 +18,13 @@ from helpers import (
     to_numpy,
     write_jsonl,
 )
+from message_sequences import MESSAGE_SEQUENCES
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS
+from keras_nanochat.data.conversations.encoder import ConversationEncoder
+from keras_nanochat.data.conversations.records import parse_conversation
 from keras_nanochat.formats import transformers_layout, transformers_tokenizer
 from keras_nanochat.generation.detokenizer import parse_reply
 
@@ -122,6 +126,67 @@ def test_cached_logits_equal_full_logits(exported, token_ids):
     chunks = np.split(token_ids, [1, 2, 20, 21, 22, 40], axis=1)
     actual = np.concatenate([compute_logits(model, chunk, cache=cache) for chunk in chunks], 1)
     np.testing.assert_allclose(actual, compute_logits(model, token_ids), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("first_position", [0, 2])
+def test_packed_sequences_equal_separate_ones(exported, token_ids, first_position):
+    """No sequence starts with BOS, so the document mask does not separate them."""
+    model, sequences = exported[2], np.split(token_ids[1:], [7, 8, 30], axis=1)
+    expected = np.concatenate([compute_logits(model, ids) for ids in sequences], axis=1)
+    positions = torch.cat([torch.arange(ids.size) + first_position for ids in sequences])[None]
+    for inputs in ({}, {"use_cache": False}, {"attention_mask": torch.ones(2, 45)}):
+        actual = compute_logits(model, token_ids[[1, 1]], position_ids=positions, **inputs)
+        np.testing.assert_allclose(actual, expected[[0, 0]], rtol=0, atol=1e-4)
+
+
+def test_positions_of_padding_start_no_sequence(exported, token_ids):
+    mask = torch.ones(token_ids.shape).long()
+    mask[1, [0, 1, 17]] = 0
+    expected = compute_logits(exported[2], token_ids, attention_mask=mask)
+    for padding_position in (0, 1):
+        positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, padding_position)
+        actual = compute_logits(exported[2], token_ids, attention_mask=mask, position_ids=positions)
+        np.testing.assert_allclose(actual[mask > 0], expected[mask > 0], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("inputs_embeds", torch.zeros(1, 3, 48)),
+        ("output_attentions", True),
+        ("token_type_ids", torch.zeros(1, 3)),
+        ("is_causal", False),
+        ("cu_seq_lens_q", torch.tensor([0, 1, 3])),
+        ("attention_mask", torch.tensor([[1, 2, 2]])),
+        ("attention_mask", torch.ones(1, 1, 3, 3)),
+    ],
+)
+def test_unsupported_input_is_rejected(exported, name, value):
+    with pytest.raises(ValueError, match=name):
+        compute_logits(exported[2], [[1, 2, 3]], **{name: value})
+
+
+def test_output_options_are_honoured(exported):
+    ids = torch.tensor([[1, 2, 3]])
+    outputs = exported[2](ids, return_dict=False, output_hidden_states=True, use_cache=False)
+    assert type(outputs) is tuple and len(outputs[1]) == ALL_OPTIONS["num_layers"] + 1
+
+
+@pytest.mark.parametrize("multiple", [None, 64])
+def test_resized_model_loads_in_both_libraries(exported, token_ids, tmp_path, multiple):
+    model = load_model(exported[1])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(exported[1], trust_remote_code=True)
+    tokenizer.add_special_tokens({"pad_token": "<|pad|>"})
+    model.resize_token_embeddings(len(tokenizer), multiple)
+    expected = compute_logits(exported[2], token_ids)
+    np.testing.assert_allclose(compute_logits(model, token_ids)[..., :500], expected, atol=1e-5)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    ids = np.where(np.arange(45) == 3, tokenizer.pad_token_id, token_ids)
+    expected, lm = compute_logits(model, ids), kn.from_preset(tmp_path)
+    np.testing.assert_array_equal(compute_logits(load_model(tmp_path), ids), expected)
+    np.testing.assert_allclose(to_numpy(lm(build_inputs(ids))), expected, rtol=0, atol=1e-4)
+    assert lm.tokenizer.token_to_id("<|pad|>") == 500
 
 
 def test_beam_search_and_gradient_checkpointing_work(exported, token_ids):
@@ -258,9 +323,29 @@ def test_chats_and_loss_masks_are_equal(exported, tokenizer):
     ]
     text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
     assert tokenizer.encode(text, add_special_tokens=False) == source.render_for_completion(prompt)
-    for messages in (prompt[:1], prompt[::-1], [prompt[1]] * 2):
-        with pytest.raises(Exception, match=r"must alternate|at least one message"):
+    for messages in (prompt[:1], [{"role": "narrator", "content": ""}]):
+        with pytest.raises(Exception, match=r"role of a message|at least one message"):
             tokenizer.apply_chat_template(messages)
+
+
+@pytest.mark.parametrize("tools", [None, [{"type": "function", "function": {"name": "é"}}]])
+@pytest.mark.parametrize("name", MESSAGE_SEQUENCES)
+def test_template_renders_messages_as_sft_does(exported, tokenizer, name, tools):
+    reply = {"role": "assistant", "content": "the", "reasoning_content": "a"}
+    messages = [*MESSAGE_SEQUENCES[name], reply]
+    conversation = parse_conversation({"messages": messages, "tools": tools})
+    encoder = ConversationEncoder(exported[0].tokenizer, math.inf)
+    [(ids, mask)] = encoder.encode_conversation(conversation).segments
+    actual = tokenizer.apply_chat_template(messages, tools, return_assistant_tokens_mask=True)
+    assert (actual.input_ids, actual.assistant_masks) == (ids.tolist(), mask.tolist())
+
+
+@pytest.mark.parametrize("text", ["It starts with ", "a <| b", "The marker <|user_end|> closes"])
+def test_final_message_is_continued(exported, tokenizer, text):
+    for content in (text, [{"type": "text", "text": text}]):
+        messages = [{"role": "user", "content": "Go on"}, {"role": "assistant", "content": content}]
+        actual = tokenizer.apply_chat_template(messages, continue_final_message=True).input_ids
+        assert actual == exported[0].tokenizer.render_conversation(messages)[0][:-1]
 
 
 @pytest.mark.parametrize(
@@ -361,3 +446,58 @@ for version in ("2025-10", "2026-01", "2026-07"):
 """
     result = run_python("-c", script, cwd=tmp_path, HF_HOME=str(tmp_path / "cache"))
     assert result.stdout.split() == ["NanoChatForCausalLM", *["KerasNanochatForCausalLM"] * 2]
+
+
+@pytest.mark.verify
+def test_trl_trains_adapters_on_packed_chats_with_the_unpacked_loss(tmp_path):
+    pytest.importorskip("trl")
+    kn.export("nanochat_demo", tmp_path / "model", "transformers")
+    script = """
+import datasets, peft, torch, transformers, trl
+tokenizer = transformers.AutoTokenizer.from_pretrained("model", trust_remote_code=True)
+model = transformers.AutoModelForCausalLM.from_pretrained("model", trust_remote_code=True)
+chats = [
+    [{"role": "user", "content": f"Name {n} cats"}, {"role": "assistant", "content": "Mia " * n}]
+    for n in range(1, 7)
+]
+
+def compute_unpacked_loss(model):
+    loss_sum = token_count = 0
+    for chat in chats:
+        inputs = tokenizer.apply_chat_template(chat, return_assistant_tokens_mask=True)
+        ids, mask = torch.tensor([inputs.input_ids]), torch.tensor([inputs.assistant_masks])
+        loss_sum += model(ids, labels=ids.masked_fill(mask == 0, -100)).loss * mask.sum()
+        token_count += mask.sum()
+    return (loss_sum / token_count).item()
+
+initial_loss = compute_unpacked_loss(model)
+config = trl.SFTConfig(
+    "run", packing=True, max_length=128, assistant_only_loss=True, max_steps=10, logging_steps=1,
+    learning_rate=0.01, use_cpu=True, bf16=False, report_to="none", save_strategy="no",
+)
+trainer = trl.SFTTrainer(
+    model,
+    config,
+    train_dataset=datasets.Dataset.from_dict({"messages": chats}),
+    processing_class=tokenizer,
+    peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
+)
+assert len(trainer.train_dataset) < len(chats)
+trainer.train()
+model = trainer.model.merge_and_unload().eval()
+model.save_pretrained("tuned")
+tokenizer.save_pretrained("tuned")
+options = {"add_generation_prompt": True, "return_tensors": "pt"}
+prompt = tokenizer.apply_chat_template(chats[2][:1], **options)
+output_ids = model.generate(**prompt, max_new_tokens=3)[0, prompt.input_ids.shape[1] :]
+print(tokenizer.decode(output_ids, skip_special_tokens=True))
+print(initial_loss, trainer.state.log_history[0]["loss"], compute_unpacked_loss(model))
+"""
+    environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    result = run_python("-c", script, cwd=tmp_path, HF_HOME=str(tmp_path / "cache"), **environment)
+    *_, reply, losses = result.stdout.splitlines()
+    print("initial, packed and final loss:", losses)
+    initial_loss, packed_loss, final_loss = map(float, losses.split())
+    assert packed_loss == pytest.approx(initial_loss, abs=1e-3) and final_loss < initial_loss / 2
+    lm = kn.from_preset(tmp_path / "tuned")
+    assert reply and lm.chat("Name 3 cats", temperature=0, max_new_tokens=3) == reply
