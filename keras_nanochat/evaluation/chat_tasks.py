@@ -1,10 +1,15 @@
 """ARC, MMLU, GSM8K and HumanEval, and their mean, ChatCORE."""
 
+import contextlib
 import itertools
 import math
 import os
 import re
+import signal
 import statistics
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +18,7 @@ import numpy as np
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.tasks import gsm8k
 from keras_nanochat.data.tasks.tasks import find_task_files, load_task
-from keras_nanochat.evaluation import code_execution, results
+from keras_nanochat.evaluation import results
 from keras_nanochat.evaluation.likelihood import ScoringRequest, score_continuations
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
@@ -22,6 +27,50 @@ from keras_nanochat.trainer.rollouts import grade_completions
 
 CHOICE_TASKS = ("arc_easy", "arc_challenge", "mmlu")
 _CODE_BLOCK = re.compile(r"```(?:python)?\s*\n(.*?)\n```", re.DOTALL)
+# The limits on HumanEval's programs, which are not a security sandbox.
+CPU_TIMEOUT_SECONDS = 5  # The wall-clock timeout is twice this.
+MAX_MEMORY_BYTES = 2**28
+MAX_FILE_BYTES = 2**24
+# A program that exits early, even with status 0, has not passed its tests.
+SUCCESS_EXIT_STATUS = 93
+_LIMITS = {"CPU": CPU_TIMEOUT_SECONDS, "AS": MAX_MEMORY_BYTES, "FSIZE": MAX_FILE_BYTES}
+_LAUNCHER = f"""
+import os, resource, sys
+for name, limit in dict({_LIMITS}, NPROC=0, CORE=0).items():
+    resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
+os.environ.clear()
+exec(compile(sys.stdin.buffer.read(), "program", "exec"), dict(__name__="program"))
+os._exit({SUCCESS_EXIT_STATUS})
+"""
+
+
+def run_program(program: str) -> bool:
+    """Returns whether `program` completes in a subprocess with an empty environment and cwd."""
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory,
+        subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _LAUNCHER],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd=directory,
+            env={},
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.communicate(program.encode(errors="replace"), 2 * CPU_TIMEOUT_SECONDS)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode == SUCCESS_EXIT_STATUS
+
+
+def check_execution_support() -> None:
+    """Raises OSError on a system where `run_program` fails for every program."""
+    if not run_program("import math"):
+        raise OSError("HumanEval cannot start Python with resource limits. Omit it, or use Linux.")
 
 
 def grade_gsm8k(problem: Mapping[str, Any], reply: str) -> bool:
@@ -35,7 +84,7 @@ def grade_humaneval(problem: Mapping[str, Any], reply: str) -> bool:
     imports = itertools.takewhile(lambda x: not x or x.startswith(("import ", "from ", "#")), lines)
     code = (block[1] if (block := _CODE_BLOCK.search(reply)) else reply).strip()
     check = f"check({problem['entry_point']})"
-    return code_execution.run_program("\n".join([*imports, code, "", problem["test"], check]))
+    return run_program("\n".join([*imports, code, "", problem["test"], check]))
 
 
 GRADERS = {"gsm8k": grade_gsm8k, "humaneval": grade_humaneval}
@@ -81,7 +130,7 @@ class ChatTasks:
                     "HumanEval executes generated code with your permissions and network access. "
                     "Pass --allow-code-execution to accept that, or omit the task."
                 )
-            code_execution.check_execution_support()
+            check_execution_support()
         self.tasks = {name: load_task(name, "test", data, limit) for name, limit in limits.items()}
         files = [tuple(find_task_files(name, "test", data)) for name in limits] if data else []
         if len(set(files)) < len(files):

@@ -13,6 +13,7 @@ from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
+from keras_nanochat.utils.logging import logger
 
 MISSING_EXTRA = 'lm-evaluation-harness is not installed. Run: pip install "keras-nanochat[lm-eval]"'
 try:
@@ -31,6 +32,7 @@ except ModuleNotFoundError:
 # of each special token, so that such a name in a task's text is tokenized as text.
 SPECIAL_TOKEN_MARKER = "\ufdd0"
 CONTEXT_BATCH_SIZE = 512  # the number of contexts that are sorted by length and scored together
+DEFAULT_REPLY_LENGTH = 256  # tokens, or half of a shorter context
 GENERATION_KEYS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}
 type TokenPair = tuple[list[int], list[int]]  # the ids of a context and of its continuation
 
@@ -47,7 +49,8 @@ class NanochatHarnessLM(TemplateLM):
         step: The step of a checkpoint to load, as in `from_preset`.
         max_length: Longer inputs are truncated on the left. Defaults to the context length.
         tools: Whether generation answers the model's calls to the calculator.
-        seed: The seed of tasks that sample.
+        seed: The seed of tasks that sample. By default, it is drawn from NumPy's global generator,
+            which the harness seeds.
         batch_size: Passed by the harness and unused, as are `max_batch_size` and `device`. Batches
             are sized automatically, and the backend selects the device.
 
@@ -69,7 +72,7 @@ class NanochatHarnessLM(TemplateLM):
         step: int | None = None,
         max_length: int | None = None,
         tools: bool = False,
-        seed: int = 0,
+        seed: int | None = None,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
@@ -200,19 +203,25 @@ class NanochatHarnessLM(TemplateLM):
         return texts
 
     def _generate_texts(self, contexts: Sequence[str], gen_kwargs: dict) -> list[str]:
-        # Half of a short context is left for the prompt.
-        options = normalize_gen_kwargs(gen_kwargs, min(256, self.max_length // 2))
+        reply_length = min(DEFAULT_REPLY_LENGTH, self.max_length // 2)
+        options = normalize_gen_kwargs(gen_kwargs, reply_length)
         if unsupported := sorted(options.keys() - GENERATION_KEYS):
             raise ValueError(f"generation_kwargs {unsupported} are not supported. Remove them.")
         max_new_tokens = options["max_gen_toks"]
-        if (prompt_length := self.max_length - max_new_tokens) < 1:
-            raise ValueError(
-                f"max_gen_toks={max_new_tokens} leaves no tokens for the prompt within "
-                f"max_length={self.max_length}. Lower it with --gen_kwargs max_gen_toks=N."
+        # A larger max_gen_toks gets only the tokens that the prompt leaves.
+        kept_count = self.max_length - min(max_new_tokens, reply_length) - 1  # after BOS
+        texts = [self.tok_encode(context, add_special_tokens=False) for context in contexts]
+        prompts = [[self.eot_token_id, *ids[max(0, len(ids) - kept_count) :]] for ids in texts]
+        limits = [min(max_new_tokens, self.max_length - len(ids)) for ids in prompts]
+        if max(map(len, texts)) > kept_count or min(limits) < max_new_tokens:
+            logger.warning(
+                f"With max_length={self.max_length}, {sum(len(x) > kept_count for x in texts)} of "
+                f"{len(texts)} prompts are truncated on the left, and the shortest reply limit is "
+                f"{min(limits)} of max_gen_toks={max_new_tokens}."
             )
         completions = self.engine.generate(
-            [self.tok_encode(context)[-prompt_length:] for context in contexts],
-            max_new_tokens,
+            prompts,
+            limits,
             temperature=options.get("temperature", 1.0) if options["do_sample"] else 0,
             top_k=options.get("top_k"),
             top_p=options.get("top_p"),

@@ -27,7 +27,7 @@ from helpers import (
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.data.tasks.tasks import load_task
-from keras_nanochat.evaluation import bundle, chat_tasks, code_execution, core, likelihood
+from keras_nanochat.evaluation import bundle, chat_tasks, core, likelihood
 from keras_nanochat.evaluation.likelihood import ScoringRequest
 from keras_nanochat.trainer.rollouts import grade_completions
 
@@ -206,9 +206,9 @@ def test_programs_run_isolated_and_within_limits(monkeypatch, tmp_path):
     isolation_check = (
         "import os; assert not os.environ and not os.listdir(); open('a', 'w').write('a')"
     )
-    assert code_execution.run_program(isolation_check) and not list(tmp_path.iterdir())
+    assert chat_tasks.run_program(isolation_check) and not list(tmp_path.iterdir())
     for program in ("assert 0", "raise SystemExit", "import os; os._exit(0)", "x = b'a' * 2**29"):
-        assert not code_execution.run_program(program), program
+        assert not chat_tasks.run_program(program), program
 
 
 @pytest.mark.one_backend
