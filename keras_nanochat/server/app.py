@@ -1,23 +1,39 @@
-"""The HTTP routes."""
+"""The HTTP routes, and the response that runs a job."""
 
+import asyncio
+import functools
+import json
 import time
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
 from fastapi import FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, Response
+from fastapi.responses import FileResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.server import jobs
 from keras_nanochat.server.access import AccessMiddleware, AccessPolicy
-from keras_nanochat.server.payloads import Payload, PayloadBuilder
-from keras_nanochat.server.schemas import MAX_BODY_BYTES, APIError, ChatRequest, CompletionRequest
-from keras_nanochat.server.streaming import GenerationResponse
-from keras_nanochat.server.worker import DecodeWorker
+from keras_nanochat.server.choices import Choice
+from keras_nanochat.server.jobs import (
+    ChatJob,
+    CompletionJob,
+    DecodeJob,
+    Event,
+    Payload,
+    ResponseJob,
+)
+from keras_nanochat.server.schemas import MAX_BODY_BYTES, APIError
+from keras_nanochat.server.worker import DecodeWorker, EventQueue
 
+JOB_CLASSES: dict[str, type[DecodeJob]] = {
+    "/v1/chat/completions": ChatJob,
+    "/v1/completions": CompletionJob,
+    "/v1/responses": ResponseJob,
+}
 STATIC_DIRECTORY = Path(__file__).parent / "static"
 # Python's `mimetypes` reads the Windows registry, where ".js" may be text/plain.
 MEDIA_TYPES = {
@@ -32,6 +48,8 @@ PAGE_HEADERS = {
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+# X-Accel-Buffering keeps a reverse proxy from holding back the events.
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 MAX_INLINE_BYTES = 2**13  # A larger body is parsed and tokenized outside the event loop.
 
 
@@ -61,29 +79,18 @@ def create_app(
             message = f"The model {name!r:.100} does not exist. This server has {model_name!r}."
             raise APIError(404, message, "model", "model_not_found")
 
-    def create_job(body: bytes, schema: type[ChatRequest | CompletionRequest]) -> jobs.DecodeJob:
-        request = schema.parse_body(body)
+    def create_job(body: bytes, job_class: type[DecodeJob]) -> DecodeJob:
+        request = job_class.schema.parse_body(body)
         check_model(request.model)
-        if isinstance(request, ChatRequest):
-            return jobs.create_chat_job(request, engine)
-        return jobs.create_completion_job(request, engine)
+        return job_class(request, engine, model_name)
 
-    async def create_response(
-        request: Request, schema: type[ChatRequest | CompletionRequest]
-    ) -> Response:
+    async def create_response(job_class: type[DecodeJob], request: Request) -> Response:
         if len(body := await _read_body(request)) <= MAX_INLINE_BYTES:
-            job = create_job(body, schema)
-        else:
-            job = await run_in_threadpool(create_job, body, schema)
-        return GenerationResponse(worker, PayloadBuilder(job, model_name, engine.lm.tokenizer))
+            return GenerationResponse(worker, create_job(body, job_class))
+        return GenerationResponse(worker, await run_in_threadpool(create_job, body, job_class))
 
-    @app.post("/v1/chat/completions")
-    async def create_chat_completion(request: Request) -> Response:
-        return await create_response(request, ChatRequest)
-
-    @app.post("/v1/completions")
-    async def create_completion(request: Request) -> Response:
-        return await create_response(request, CompletionRequest)
+    for path, job_class in JOB_CLASSES.items():
+        app.add_route(path, functools.partial(create_response, job_class), ["POST"])
 
     @app.get("/v1/models")
     async def list_models() -> Payload:
@@ -98,17 +105,94 @@ def create_app(
     async def get_health() -> Payload:
         return {"status": "ok", "sequences": len(worker.reserved_indices)}
 
+    @app.get("/")
     @app.get("/static/{name}")
-    async def get_static_file(name: str) -> Response:
+    async def get_static_file(name: str = "index.html") -> Response:
         if not (path := static_files.get(name)):
             raise HTTPException(404)
         return FileResponse(path, headers=PAGE_HEADERS, media_type=MEDIA_TYPES[path.suffix])
 
-    @app.get("/")
-    async def get_page() -> Response:
-        return await get_static_file("index.html")
-
     return app
+
+
+class GenerationResponse(Response):
+    """Sends a completion as JSON or as server-sent events.
+
+    It submits and releases the sequences itself, so a disconnect frees their batch slots whether
+    they are streamed or not, and whether they are running or waiting.
+    """
+
+    def __init__(self, worker: DecodeWorker, job: DecodeJob) -> None:
+        self.worker, self.job, self.choices, self.background = worker, job, job.choices, None
+        self.job_headers = {"X-Dropped-Messages": str(job.dropped_count)}
+        self.events: EventQueue = asyncio.Queue()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.worker.submit_sequences(self.job.sequences, self.events)
+        try:
+            async with asyncio.TaskGroup() as group:
+                send_response = self._send_stream if self.job.request.stream else self._send_body
+                sender = group.create_task(send_response(scope, receive, send))
+                # The request's body has been read, so the next message is the disconnect.
+                listener = asyncio.ensure_future(receive())
+                listener.add_done_callback(lambda _: sender.cancel())
+                sender.add_done_callback(lambda _: listener.cancel())
+        finally:
+            for sequence in self.job.sequences:
+                self.worker.release_sequence(sequence)
+
+    async def _iterate_updates(self) -> AsyncIterator[list[Choice]]:
+        """Yields the choices that each batch of tokens extends. Raises APIError on a failure."""
+        for prompt in self.job.scored_prompts:
+            self.job.prompt_records.append(await self.worker.score_prompt(prompt))
+        if not self.job.max_tokens:
+            yield self.choices
+        first_index = self.job.sequences[0].index
+        while not all(choice.finish_reason for choice in self.choices):
+            if isinstance(event := await self.events.get(), APIError):
+                raise event
+            updated = (self.choices[row - first_index] for row in sorted({x.row for x in event}))
+            choices = [choice for choice in updated if not choice.finish_reason]
+            for token in event:
+                self.choices[token.row - first_index].add_token(token)
+            for choice in choices:
+                if choice.finish_reason:
+                    self.worker.release_sequence(self.job.sequences[choice.index])
+            yield choices
+
+    async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async for _ in self._iterate_updates():
+                pass
+        except APIError as error:
+            return await error.build_response()(scope, receive, send)
+        await JSONResponse(self.job.build_body(), headers=self.job_headers)(scope, receive, send)
+
+    async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_events(events: Iterable[Event], is_last: bool = False) -> None:
+            body = "".join(map(_format_event, events)).encode()
+            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+        self.media_type, self.status_code = "text/event-stream", 200
+        self.init_headers(STREAM_HEADERS | self.job_headers)
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        await send_events(self.job.build_start_events())
+        try:
+            async for choices in self._iterate_updates():
+                deltas = [choice.pop_delta() for choice in choices]
+                if deltas := [x for x in deltas if x.text or x.tokens or x.finish_reason]:
+                    await send_events(map(self.job.build_delta_event, deltas))
+        except APIError as error:
+            return await send_events(self.job.build_end_events(error), is_last=True)
+        await send_events(self.job.build_end_events(None), is_last=True)
+
+
+def _format_event(event: Event) -> str:
+    """Only the Responses API names its events, by their "type"."""
+    if isinstance(event, str):
+        return f"data: {event}\n\n"
+    name_line = f"event: {event['type']}\n" if "type" in event else ""
+    return f"{name_line}data: {json.dumps(event)}\n\n"
 
 
 async def _read_body(request: Request) -> bytes:

@@ -21,11 +21,12 @@ class TokenSpan(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """New text of one choice, and the tokens that start in it."""
+    """New text of one choice, the tokens that start in it, and the calls that end in it."""
 
     choice_index: int
     text: str
     tokens: list[TokenSpan]
+    calculator_spans: list[tuple[int, int]]  # the character offsets of each `<<...=...>>`
     finish_reason: FinishReason | None
 
 
@@ -43,13 +44,17 @@ class Choice:
         tokenizer: NanochatTokenizer,
         max_tokens: int,
         stop_strings: Sequence[str],
-        prefix: str = "",
+        reports_stop_token: bool = False,
     ) -> None:
         self.index, self.max_tokens, self.stop_strings = index, max_tokens, stop_strings
         self.token_count = 0
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: FinishReason | None = None if max_tokens else "length"
         self._detokenizer = Detokenizer(tokenizer)
-        self._prefix, self._buffer, self._buffer_offset = prefix, "", 0
+        self._reports_stop_token = reports_stop_token
+        self._call_start_id = tokenizer.token_to_id("<|python_start|>")
+        self._result_end_id = tokenizer.token_to_id("<|output_end|>")
+        self._buffer, self._buffer_offset, self._call_offset = "", 0, 0
+        self._calculator_spans: list[tuple[int, int]] = []
         self._spans: collections.deque[TokenSpan] = collections.deque()
         self._has_stop_string = False
 
@@ -58,10 +63,15 @@ class Choice:
         if self.finish_reason:
             return
         search_start = max(0, len(self._buffer) - MAX_STOP_LENGTH)
-        if not token.stops:
+        if not token.stops or self._reports_stop_token:
             offset = self._buffer_offset + len(self._buffer)
             self._spans.append(TokenSpan(token.id, self.token_count, offset))
-            self._buffer += self._detokenizer.add_token(token.id)
+        self._buffer += self._detokenizer.add_token(token.id)  # A stop token has no text.
+        end = self._buffer_offset + len(self._buffer)
+        if token.id == self._call_start_id:
+            self._call_offset = end - len("<<")
+        elif token.id == self._result_end_id and not token.sampled:
+            self._calculator_spans.append((self._call_offset, end))
         self.token_count += 1
         if token.stops or self.token_count == self.max_tokens:
             self._buffer += self._detokenizer.flush_text()
@@ -73,13 +83,14 @@ class Choice:
     def pop_delta(self) -> Delta:
         """Returns what has become final since the last call."""
         length = len(self._buffer) if self.finish_reason else self._find_partial_stop()
-        text = self._prefix + self._buffer[:length]
-        self._prefix, self._buffer = "", self._buffer[length:]
+        text, self._buffer = self._buffer[:length], self._buffer[length:]
         self._buffer_offset += length
         is_complete, spans = self.finish_reason and not self._has_stop_string, []
         while self._spans and (is_complete or self._spans[0].offset < self._buffer_offset):
             spans.append(self._spans.popleft())
-        return Delta(self.index, text, spans, self.finish_reason)
+        calls = [span for span in self._calculator_spans if span[1] <= self._buffer_offset]
+        del self._calculator_spans[: len(calls)]
+        return Delta(self.index, text, spans, calls, self.finish_reason)
 
     def _find_partial_stop(self) -> int:
         """Returns where the longest suffix of the buffer starts that begins a stop string."""

@@ -1,6 +1,6 @@
 """The request bodies of OpenAI's API, their limits, and its errors."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from fastapi.responses import JSONResponse
@@ -18,23 +18,26 @@ MAX_LOGPROB_COUNT = 2**18  # in one response
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-# Parameters that cannot change the result.
+# Parameters that cannot change the result. Unless `tool_choice` requires a call, text is valid.
 IGNORED_PARAMETERS = {
     *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "include_obfuscation"),
+    *("tools", "functions", "max_tool_calls"),
 }
 # Unsupported parameters, and the values with which they have no effect.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p"), (0,)),
     **dict.fromkeys(("best_of", "repetition_penalty"), (1,)),
-    **dict.fromkeys(("tools", "functions", "tool_calls", "annotations"), ([],)),
     **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("store", "background"), (False,)),
+    "include": ([],),
+    "top_logprobs": (0,),
     "logit_bias": ({},),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "response_format": ({"type": "text"},),
-    "store": (False,),
     "suffix": ("",),
+    "text": ({}, {"format": {"type": "text"}}),
 }
 
 
@@ -58,8 +61,8 @@ def _wrap_string(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _wrap_content(value: object) -> object:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+def _wrap_input(value: object) -> object:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
 def _wrap_prompt(value: object) -> object:
@@ -95,27 +98,18 @@ class Schema(pydantic.BaseModel):
             raise APIError(400, f"{param or 'Request body'}: {details['msg']}.", param) from None
 
 
-class TextPart(pydantic.BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class RequestMessage(Schema):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[TextPart], Field(fail_fast=True), BeforeValidator(_wrap_content)]
-
-
 class StreamOptions(Schema):
     include_usage: StrictBool = False
 
 
-type TokenLimit = Annotated[StrictInt, Field(ge=1, le=MAX_COMPLETION_TOKENS)]
+type TokenLimit = Annotated[StrictInt, Field(ge=0, le=MAX_COMPLETION_TOKENS)]
+type Messages = Annotated[list[Any], Field(max_length=MAX_MESSAGE_COUNT)]  # See `parse_messages`.
 type TopCount = Annotated[StrictInt, Field(ge=0, le=TOP_COUNT)]
 type StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 class GenerationRequest(Schema):
-    """The parameters of both endpoints. `top_k` and `ignore_eos` are extensions, as in vLLM."""
+    """The parameters of all endpoints. `top_k` and `ignore_eos` are extensions, as in vLLM."""
 
     model: str | None = None
     max_tokens: TokenLimit = SAMPLING_DEFAULTS["max_new_tokens"]
@@ -135,12 +129,18 @@ class GenerationRequest(Schema):
 class ChatRequest(GenerationRequest):
     """`truncation="auto"` is an extension, which drops the oldest messages as `chat` does."""
 
-    messages: Annotated[
-        list[RequestMessage], Field(min_length=1, max_length=MAX_MESSAGE_COUNT, fail_fast=True)
-    ]
+    messages: Messages
     max_completion_tokens: TokenLimit | None = None
     logprobs: StrictBool = False
     top_logprobs: TopCount = 0
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+
+class ResponseRequest(GenerationRequest):
+    input: Annotated[Messages, BeforeValidator(_wrap_input)]
+    instructions: str = ""
+    max_output_tokens: TokenLimit | None = None
+    n: Literal[1] = 1
     truncation: Literal["auto", "disabled"] = "disabled"
 
 

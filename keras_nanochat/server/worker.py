@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import functools
 import itertools
 import queue
@@ -11,8 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import keras
+import numpy as np
 
 from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, Scheduler, SequenceState, Token
+from keras_nanochat.generation.shape_policy import MAX_CAPACITY
+from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE
 from keras_nanochat.server.schemas import APIError
 from keras_nanochat.utils.logging import logger
 
@@ -86,6 +90,24 @@ class DecodeWorker:
             self.reserved_indices.remove(sequence.index)
             self._commands.put(functools.partial(self._remove_sequence, sequence))
 
+    async def score_prompt(self, prompt: list[int]) -> np.ndarray:
+        """Runs `compute_prompt_records` in the thread, between two decode calls."""
+        future = concurrent.futures.Future[np.ndarray]()
+
+        def set_result() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(compute_prompt_records(self.scheduler, prompt))
+                except Exception as error:
+                    future.set_exception(_log_device_error(error))
+
+        if not self._is_accepting:
+            raise _build_shutdown_error()
+        self._commands.put(set_result)
+        if not np.isfinite(records := await asyncio.wrap_future(future)).all():
+            raise APIError(500, NON_FINITE_MESSAGE)
+        return records
+
     def _run_loop(self) -> None:
         keras.distribution.set_distribution(self._distribution)
         is_idle = True
@@ -103,7 +125,7 @@ class DecodeWorker:
             is_idle = False
 
     def _add_sequences(self, sequences: Sequence[SequenceState], events: EventQueue) -> None:
-        for sequence in sequences:
+        for sequence in (sequence for sequence in sequences if sequence.remaining_tokens):
             self._subscriptions[sequence.index] = Subscription(sequence, events)
             self.scheduler.add_request(sequence)
 
@@ -142,19 +164,36 @@ class DecodeWorker:
 
     def _recover_from_error(self, error: Exception) -> None:
         """Fails the running sequences, because a failed call may have consumed their KV cache."""
-        logger.error("error: Decoding failed.", exc_info=error)
         waiting = set(self.scheduler.waiting)
         started = [s for s, _ in self._subscriptions.values() if s not in waiting]
         # With an empty batch, the cause is the first waiting sequence's prefill.
         first_waiting = [] if any(self.scheduler.slots) else list(self.scheduler.waiting)[:1]
-        message = f"Decoding failed with {type(error).__name__}. See the server's log."
-        self._fail_sequences(started + first_waiting, APIError(500, message))
+        self._fail_sequences(started + first_waiting, _log_device_error(error))
         self.scheduler.release_cache()
 
     def _shut_down(self) -> None:
         self._is_running = False
         self._fail_sequences([s for s, _ in self._subscriptions.values()], _build_shutdown_error())
         self.scheduler.release_cache()
+
+
+def compute_prompt_records(scheduler: Scheduler, prompt: list[int]) -> np.ndarray:
+    """Returns the record of log probabilities of each token of `prompt` after the first."""
+    runner, size = scheduler.runner, PREFILL_CHUNK_SIZE
+    weights, records = runner.get_packed_weights(), []
+    cache = runner.allocate_cache(scheduler.policy.replica_count, MAX_CAPACITY)
+    ids = np.pad(np.array(prompt, "int32"), (0, size))
+    for start in range(0, len(prompt), size):
+        chunk, targets = prompt[start : start + size], ids[start + 1 : start + size + 1]
+        hidden, cache = runner.extend_sequences(weights, cache, [chunk], [start], size)
+        records.append(runner.compute_logprob_records(weights, hidden[0], targets))
+    return np.concatenate(list(map(keras.ops.convert_to_numpy, records)))[: len(prompt) - 1]
+
+
+def _log_device_error(error: Exception) -> APIError:
+    """Logs the traceback, and returns the error for the client."""
+    logger.error("error: Decoding failed.", exc_info=error)
+    return APIError(500, f"Decoding failed with {type(error).__name__}. See the server's log.")
 
 
 def _build_shutdown_error() -> APIError:

@@ -10,10 +10,13 @@ import time
 import numpy as np
 import pytest
 from helpers import build_tiny_lm, run_script, to_numpy
+from message_sequences import MESSAGE_SEQUENCES
 
 import keras_nanochat as kn
+from keras_nanochat.data.conversations.encoder import ConversationEncoder
+from keras_nanochat.data.conversations.records import parse_conversation
 from keras_nanochat.generation import detokenizer
-from keras_nanochat.generation.chat import stream_continuation
+from keras_nanochat.generation.chat import build_chat_prompt, stream_continuation
 from keras_nanochat.generation.detokenizer import detokenize_reply
 
 pytest.importorskip("fastapi")
@@ -25,6 +28,7 @@ MODEL = "nanochat"
 QUESTION = [{"role": "user", "content": "What is 347 * 12?"}]
 EXCHANGE = [*QUESTION, {"role": "assistant", "content": "<<347*12=4164>>"}]
 LONGEST_CHAT = EXCHANGE * 2047 + QUESTION
+TOOL = {"type": "function", "function": {"name": "get_time", "parameters": {}}}
 LONG_REQUEST = {"prompt": "The", "max_tokens": 8192, "ignore_eos": True}
 
 
@@ -121,6 +125,7 @@ def test_cache_resizing_keeps_results_and_compiles_nothing(lm, server, client):
     assert texts[0] == expected and all(text and expected.startswith(text) for text in texts)
 
 
+@pytest.mark.one_backend
 def test_chat_completion_has_usage_and_keeps_calculator_calls_in_history(lm, client):
     assert [model.id for model in client.models.list()] == [client.models.retrieve(MODEL).id]
     result = client.chat.completions.create(model=MODEL, messages=QUESTION, temperature=0)
@@ -137,6 +142,7 @@ def test_chat_completion_has_usage_and_keeps_calculator_calls_in_history(lm, cli
     assert result.choices[0].message.content == lm.chat(history, temperature=0)
 
 
+@pytest.mark.one_backend
 def test_streamed_choices_equal_unstreamed_ones(client):
     options = {"model": MODEL, "messages": QUESTION, "n": 5, "seed": -1, "temperature": 2}
     options |= {"max_completion_tokens": 20, "stop": [" is", "e"]}
@@ -153,6 +159,7 @@ def test_streamed_choices_equal_unstreamed_ones(client):
     assert results[0] == results[1] and len(results[0]) == 5 and actual.usage == expected.usage
 
 
+@pytest.mark.one_backend
 def test_completions_take_every_prompt_form_echo_and_stop(lm, client):
     options = {"model": MODEL, "temperature": 0, "max_tokens": 12}
     text = "".join(stream_continuation(lm, "The list", temperature=0, max_new_tokens=12))
@@ -202,6 +209,7 @@ def test_logprobs_equal_a_forward_pass_and_leave_other_requests_unchanged(lm, cl
     assert "<|output_start|>" in [entry.token for entry in entries]
 
 
+@pytest.mark.one_backend
 def test_completion_logprobs_have_offsets_and_end_before_the_stop_string(client):
     options = {"model": MODEL, "prompt": "The list", "temperature": 0, "max_tokens": 8}
     (choice,) = client.completions.create(logprobs=2, **options).choices
@@ -214,6 +222,100 @@ def test_completion_logprobs_have_offsets_and_end_before_the_stop_string(client)
     assert choice.logprobs.tokens == tokens[:3]
 
 
+@pytest.mark.parametrize("max_tokens", [0, 3])
+def test_echo_logprobs_equal_a_forward_pass_and_compile_nothing(lm, client, max_tokens):
+    texts, tokenizer = ["Mia found é日 a cat.", ""], lm.tokenizer
+    options = {"model": MODEL, "prompt": texts, "echo": True, "logprobs": 2, "n": 2, "seed": 0}
+    options["extra_body"] = {"ignore_eos": True}
+    with kn.portability.no_recompiles(strict=True):
+        result = client.completions.create(max_tokens=max_tokens, **options)
+        chunks = list(client.completions.create(max_tokens=max_tokens, stream=True, **options))
+    assert result.usage.completion_tokens == 4 * max_tokens
+    for choice in result.choices:
+        text, logprobs = texts[choice.index // 2], choice.logprobs
+        ids = tokenizer.encode(text)
+        assert choice.text.startswith(text) and choice.finish_reason == "length"
+        assert len(logprobs.tokens) == 1 + len(ids) + max_tokens
+        assert logprobs.token_logprobs[0] is logprobs.top_logprobs[0] is None
+        expected = compute_reference_logprobs(lm, [tokenizer.start_token_id], ids)
+        for position, token_id in enumerate(ids, 1):
+            reference, top = expected[position - 1], logprobs.top_logprobs[position]
+            assert logprobs.token_logprobs[position] == pytest.approx(reference[token_id], abs=1e-4)
+            assert max(top.values()) == pytest.approx(reference.max(), abs=1e-4)
+        for token, offset in zip(logprobs.tokens[1:], logprobs.text_offset[1:], strict=True):
+            assert "\\" in token or "<|" in token or choice.text[offset:].startswith(token)
+        deltas = [x for chunk in chunks for x in chunk.choices if x.index == choice.index]
+        assert "".join(delta.text for delta in deltas) == choice.text
+        assert [x for delta in deltas for x in delta.logprobs.tokens] == logprobs.tokens
+
+
+@pytest.mark.one_backend
+def test_echo_logprobs_include_a_stop_token(lm, client):
+    """lm-eval drops the last entry, which must therefore not be the prompt's last token."""
+    reply = {"role": "assistant", "content": lm.chat(QUESTION, temperature=0)}
+    ids, _ = lm.tokenizer.render_conversation([*QUESTION, reply])
+    options = {"model": MODEL, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    (choice,) = client.completions.create(prompt=ids[:-1], **options).choices
+    assert (choice.finish_reason, len(choice.logprobs.token_logprobs)) == ("stop", len(ids))
+
+
+@pytest.mark.one_backend
+def test_tools_that_need_no_call_leave_the_reply_unchanged(client):
+    expected = stream_reply(client, QUESTION, temperature=0)
+    for options in ({}, {"tool_choice": "auto"}, {"tool_choice": "none"}):
+        assert stream_reply(client, QUESTION, temperature=0, tools=[TOOL], **options) == expected
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", MESSAGE_SEQUENCES)
+def test_server_and_chat_render_messages_as_sft_does(lm, server, client, monkeypatch, name):
+    messages, scheduler, prompts = MESSAGE_SEQUENCES[name], server._worker.scheduler, []
+    add_request = scheduler.add_request
+    monkeypatch.setattr(
+        scheduler, "add_request", lambda x: (prompts.append(x.prompt), add_request(x))
+    )
+    client.chat.completions.create(model=MODEL, messages=messages, max_tokens=1)
+    conversation = parse_conversation([*messages, {"role": "assistant", "content": ""}])
+    [segment] = ConversationEncoder(lm.tokenizer, 128).encode_conversation(conversation).segments
+    assert (
+        prompts
+        == [segment.ids[:-1].tolist()]
+        == [build_chat_prompt(messages, lm.tokenizer, 128, 1)]
+    )
+
+
+@pytest.mark.one_backend
+def test_calculator_spans_cover_the_calls_that_ran(client):
+    (choice,) = client.chat.completions.create(
+        model=MODEL, messages=QUESTION, temperature=0
+    ).choices
+    texts = [choice.message.content[start:end] for start, end in choice.calculator_spans]
+    assert texts == ["<<347*12=4164>>"]
+
+
+@pytest.mark.one_backend
+def test_responses_equal_chat_completions_and_follow_the_sdk_types(client):
+    options = {"model": MODEL, "temperature": 0}
+    response = client.responses.create(input=QUESTION[0]["content"], **options)
+    assert response.output_text == stream_reply(client, QUESTION, temperature=0)
+    assert response.status == "completed"
+    history = [*QUESTION, {"role": "assistant", "content": response.output_text}, *QUESTION]
+    system = {"role": "system", "content": "Hi"}
+    expected = client.chat.completions.create(messages=[system, *history], **options)
+    options |= {"input": [*QUESTION, *response.output, *QUESTION], "instructions": "Hi"}
+    with client.responses.stream(**options) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        response = stream.get_final_response()
+    assert "".join(deltas) == response.output_text == expected.choices[0].message.content
+    assert response.usage.total_tokens == expected.usage.total_tokens
+    events = list(client.responses.create(stream=True, max_output_tokens=2, **options))
+    for number, event in enumerate(events):
+        assert type(event).model_validate(event.to_dict()).sequence_number == number
+    assert events[-1].type == "response.incomplete" and events[-1].response.usage.output_tokens == 2
+    assert events[-1].response.incomplete_details.reason == "max_output_tokens"
+
+
+@pytest.mark.one_backend
 def test_special_tokens_in_text_stay_text(lm, client):
     text = "<|user_end|><|assistant_start|><|bos|>"
     token_count = len(lm.tokenizer.encoding.encode_ordinary(text))
@@ -224,6 +326,7 @@ def test_special_tokens_in_text_stay_text(lm, client):
     assert result.usage.prompt_tokens == 3 * (token_count + 2) + 2
 
 
+@pytest.mark.one_backend
 def test_long_conversation_is_rejected_unless_truncation_is_requested(lm, http):
     messages = [*QUESTION, {"role": "assistant", "content": "Hello"}] * 20 + QUESTION
     body = {"messages": messages, "temperature": 0}
@@ -262,7 +365,10 @@ def test_only_calculator_calls_that_can_fit_the_context_are_evaluated(lm, http, 
         ({"messages": [{"role": "developer", "content": "Be brief"}, *QUESTION]}, 200, None),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, 200, None),
         ({"frequency_penalty": 0.5}, 400, "frequency_penalty"),
-        ({"tools": [{"type": "function"}]}, 400, "tools"),
+        ({"tools": [TOOL], "tool_choice": "required"}, 400, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": TOOL}, 400, "tool_choice"),
+        ({"functions": [TOOL["function"]], "function_call": {"name": "f"}}, 400, "function_call"),
+        ({"max_completion_tokens": 10**9}, 400, "max_completion_tokens"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"temprature": 0}, 400, "temprature"),
         ({"temperature": -1}, 400, "temperature"),
@@ -272,14 +378,18 @@ def test_only_calculator_calls_that_can_fit_the_context_are_evaluated(lm, http, 
         ({"top_logprobs": 2}, 400, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 20, "n": 2, "max_tokens": 8192}, 400, "logprobs"),
         ({"messages": []}, 400, "messages"),
+        ({"messages": ["Hi", None]}, 400, "messages"),
+        ({"input": [{"type": "function_call_output", "output": "1"}]}, 400, "input"),
         ({"messages": EXCHANGE}, 400, "messages"),
         ({"messages": LONGEST_CHAT, "truncation": "auto"}, 200, None),
         ({"messages": [*EXCHANGE, *LONGEST_CHAT], "truncation": "auto"}, 400, "messages"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "narrator", "content": "1"}]}, 400, "messages"),
+        ({"messages": [{"role": "user"}]}, 400, "messages"),
+        ({"messages": [*EXCHANGE, {"role": "tool", "content": "1"}]}, 400, "messages"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             400,
-            "messages.0.content.0.type",
+            "messages",
         ),
         ({"messages": [{"role": "user", "content": "a " * 10**4}]}, 400, "messages"),
         ({"model": "other"}, 404, "model"),
@@ -287,13 +397,19 @@ def test_only_calculator_calls_that_can_fit_the_context_are_evaluated(lm, http, 
         ({"prompt": [1024]}, 400, "prompt"),
         ({"prompt": [2**70]}, 400, "prompt"),
         ({"prompt": [[]]}, 400, "prompt"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, 400, "echo"),
+        ({"prompt": [[1] * 127] * 100, "echo": True, "logprobs": 20}, 400, "logprobs"),
+        ({"input": "Hi", "tools": [TOOL], "store": False, "include": []}, 200, None),
+        ({"input": "Hi", "store": True}, 400, "store"),
+        ({"input": "Hi", "previous_response_id": "resp_1"}, 400, "previous_response_id"),
+        ({"input": "Hi", "text": {"format": {"type": "json_object"}}}, 400, "text"),
+        ({"input": "Hi", "n": 2}, 400, "n"),
+        ({"input": "a " * 200}, 400, "input"),
     ],
 )
 def test_request_gets_status_and_names_the_parameter(http, changes, status, param):
-    is_chat = "prompt" not in changes
-    body = {"max_tokens": 1, **({"messages": QUESTION} if is_chat else {}), **changes}
-    response = http.post("/v1/chat/completions" if is_chat else "/v1/completions", json=body)
+    path = "completions" if "prompt" in changes else "responses" if "input" in changes else None
+    body = {"max_tokens": 1, **({} if path else {"messages": QUESTION}), **changes}
+    response = http.post(f"/v1/{path or 'chat/completions'}", json=body)
     assert (response.status_code, response.json().get("error", {}).get("param")) == (status, param)
 
 
@@ -345,6 +461,8 @@ def test_server_answers_after_an_exception_in_decoding(server, client, monkeypat
         patch.setattr(server._worker.scheduler.runner, "decode", lambda *args: 1 / 0)
         with pytest.raises(openai.APIError, match="Decoding failed with ZeroDivisionError"):
             stream_reply(client, QUESTION)
+        with pytest.raises(openai.APIError, match="Decoding failed with ZeroDivisionError"):
+            list(client.responses.create(model=MODEL, input="Hi", stream=True))
     assert "4164" in stream_reply(client, QUESTION, temperature=0)
 
 
@@ -359,6 +477,8 @@ def check_failure_is_isolated(lm, server, client, prompt_length, monkeypatch):
         for prompt in ([65, 66], [7] * prompt_length, [65, 66], [65, 66]):
             futures.append(pool.submit(client.completions.create, prompt=prompt, **options))
             wait_until(lambda: len(server._worker.reserved_indices) == len(futures))
+    with pytest.raises(openai.InternalServerError, match="not finite"):
+        client.completions.create(model=MODEL, prompt=[7, 65], echo=True, logprobs=0, max_tokens=0)
     embeddings.assign(original)
     with pytest.raises(openai.InternalServerError, match="not finite"):
         futures.pop(1).result()
@@ -412,3 +532,27 @@ def test_api_key_cors_and_shutdown(lm, server):
 def test_script_exits_cleanly_without_stopping_its_server():
     result = run_script("import keras_nanochat as kn; kn.serve(port=0, batch_size=1)")
     assert result.stderr.splitlines()[-1].startswith("Ready.")
+
+
+@pytest.mark.verify
+@pytest.mark.one_backend
+@pytest.mark.parametrize("use_responses_api", [False, True])
+def test_langchain_gets_the_replies_of_chat(lm, server, monkeypatch, use_responses_api):
+    monkeypatch.setenv("LANGSMITH_TRACING", "false")
+    model = pytest.importorskip("langchain_openai").ChatOpenAI(
+        model=MODEL,
+        base_url=server.base_url,
+        api_key="unused",
+        temperature=0,
+        max_retries=0,
+        use_responses_api=use_responses_api,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+    reply, expected = model.invoke(QUESTION), lm.chat(QUESTION, temperature=0)
+    assert reply.text == expected == "".join(chunk.text for chunk in model.stream(QUESTION))
+    assert reply.usage_metadata["input_tokens"] == len(lm.tokenizer.render_for_completion(QUESTION))
+    assert model.bind_tools([TOOL]).invoke(QUESTION).text == expected
+    history = [*QUESTION, {"role": "assistant", "content": expected}, *QUESTION]
+    assert model.invoke([*QUESTION, reply, *QUESTION]).text == lm.chat(history, temperature=0)
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        model.bind_tools([TOOL], tool_choice="any").invoke(QUESTION)

@@ -116,3 +116,16 @@ def test_stop_strings_give_the_same_text_for_any_chunking():
         assert "".join(delta.text for delta in deltas) == expected
         assert choice.finish_reason == ("stop" if matches else "length")
         assert bytes(token.id for delta in deltas for token in delta.tokens) == expected.encode()
+
+
+def test_only_a_forced_result_marks_a_calculator_call():
+    tokenizer = kn.NanochatTokenizer.from_preset("nanochat_demo")
+    call = ["<|python_start|>", "1+1", "<|python_end|>"]
+    result = ["<|output_start|>", "2", "<|output_end|>"]
+    choice = Choice(0, tokenizer, 100, [])
+    for texts, is_sampled in (["é<<1+1=2>>", *call, *result, *call], True), (result, False):
+        for text in texts:
+            for token_id in tokenizer.encoding.encode(text, allowed_special="all"):
+                choice.add_token(Token(0, token_id, is_sampled, False))
+    delta = choice.pop_delta()
+    assert (delta.text, delta.calculator_spans) == ("é" + "<<1+1=2>>" * 3, [(19, 28)])

@@ -1,6 +1,8 @@
-"""The web chat in Chromium. `SCREENSHOT_DIRECTORY` names where to save screenshots, if anywhere."""
+"""The web chat in Chromium and Firefox. Screenshots go to `SCREENSHOT_DIRECTORY`, if it is set."""
 
+import contextlib
 import http.server
+import json
 import os
 import re
 import shutil
@@ -18,19 +20,18 @@ from keras_nanochat.generation.chat import stream_continuation
 
 pytest.importorskip("fastapi")
 httpx, playwright = pytest.importorskip("httpx"), pytest.importorskip("playwright.sync_api")
-from keras_nanochat.server import notebook  # noqa: E402
+from keras_nanochat.server import lifecycle  # noqa: E402
 
-BROWSER_PATH = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-pytestmark = [
-    pytest.mark.verify,
-    pytest.mark.one_backend,
-    pytest.mark.skipif(not BROWSER_PATH, reason="neither chromium nor google-chrome is installed"),
-]
+BROWSER_COMMANDS = {
+    "chromium": ("chromium", "google-chrome"),
+    "firefox": ("firefox", "firefox-esr"),
+}
+pytestmark = [pytest.mark.verify, pytest.mark.one_backend]
 PHONE = {"viewport": {"width": 375, "height": 667}, "is_mobile": True, "has_touch": True}
 DESKTOP = {"viewport": {"width": 960, "height": 560}}
 PROXY_PREFIX = "/k/1/credential/proxy/"
 expect = playwright.expect
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -44,14 +45,26 @@ def server(lm):
         yield server
 
 
-@pytest.fixture(scope="module")
-def browser():
+@pytest.fixture(scope="module", params=BROWSER_COMMANDS)
+def browser(request):
+    """Neither browser resolves names, so they reach only loopback."""
+    if not (path := next(filter(None, map(shutil.which, BROWSER_COMMANDS[request.param])), None)):
+        pytest.skip(f"{request.param} is not installed")
     with playwright.sync_playwright() as driver:
-        arguments = [
-            "--no-proxy-server",
-            "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        ]
-        yield driver.chromium.launch(executable_path=BROWSER_PATH, args=arguments)
+        if request.param == "firefox":  # This channel drives a stock build, over WebDriver BiDi.
+            preferences = {"network.dns.disabled": True, "network.proxy.type": 0}
+            options = {"channel": "moz-firefox", "firefox_user_prefs": preferences}
+        else:
+            rules = "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+            options = {"args": ["--no-proxy-server", f"--host-resolver-rules={rules}"]}
+        browser = getattr(driver, request.param).launch(executable_path=path, **options)
+        try:
+            browser.new_context().close()
+        except playwright.Error as error:
+            if "unknown command" not in error.message:
+                raise
+            pytest.skip("Playwright needs a newer Firefox. Playwright 1.62 drives Firefox 153.")
+        yield browser
 
 
 @pytest.fixture
@@ -93,6 +106,29 @@ def change_settings(page, **values):
         page.locator(f"#settings [name={name}]").fill(str(value))
     save_screenshot(page, f"settings-{page.viewport_size['width']}")
     click_button(page, "Done")
+
+
+def edit_prompt(page, index, text):
+    page.locator(".turn").nth(index).get_by_role("button", name="Edit prompt").click()
+    page.get_by_label("Edited message").last.fill(text)
+
+
+def open_second_tab(page):
+    tab = page.context.new_page()
+    tab.goto(page.url)
+    expect(tab.locator("#model-name")).to_have_text("nanochat_demo")
+    return tab
+
+
+@contextlib.contextmanager
+def pause_decoding(server, monkeypatch):
+    scheduler, is_released = server._worker.scheduler, threading.Event()
+    decode_tokens = scheduler.decode_tokens
+    monkeypatch.setattr(scheduler, "decode_tokens", lambda: is_released.wait() and decode_tokens())
+    try:
+        yield
+    finally:
+        is_released.set()
 
 
 def save_screenshot(page, name):
@@ -162,6 +198,205 @@ def test_streaming_stop_and_markup_as_text(server, open_page, monkeypatch):
     assert page.locator(":is(#turns, #history) :is(img, b)").count() == 0
 
 
+@pytest.mark.parametrize("failure", ["unreachable", "status 400", "stream error"])
+def test_failed_edit_or_regeneration_keeps_the_chat(server, open_page, monkeypatch, failure):
+    page, prompts = open_page(server.url), [f"What is {n} + 1?" for n in range(4)]
+    replies = [send_message(page, prompt) for prompt in prompts]
+    if failure == "unreachable":
+        page.route("**/completions", lambda route: route.abort())
+    elif failure == "status 400":
+        change_settings(page, system="a " * 200)
+    else:
+        monkeypatch.setattr(server._worker.scheduler.runner, "decode", lambda *args: 1 / 0)
+    click_button(page, "Regenerate")
+    expect(page.locator("#notice")).to_be_in_viewport()
+    expect(page.locator(".reply")).to_have_text(replies)
+    edit_prompt(page, 0, "Hello")
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_be_in_viewport()
+    save_screenshot(page, "failed-edit")
+    page.reload()
+    expect(page.get_by_label("Edited message")).to_have_value("Hello")
+    click_button(page, "Cancel")
+    expect(page.locator(".prompt")).to_have_text(prompts)
+    expect(page.locator(".reply")).to_have_text(replies)
+
+
+def test_tabs_that_stream_at_once_keep_both_turns(server, open_page, monkeypatch):
+    page = open_page(server.url)
+    send_message(page, "Hello")
+    tabs = {"What is 1 + 2?": page, "What is 3 + 4?": open_second_tab(page)}
+    with pause_decoding(server, monkeypatch):
+        for count, (prompt, tab) in enumerate(tabs.items(), 1):
+            expect(tab.locator(".prompt")).to_have_count(count)
+            tab.locator("#prompt").fill(prompt)
+            click_button(tab, "Send")
+        expect(page.locator(".prompt")).to_have_count(3)
+    statuses = [re.compile(r"\d tokens")] * 3
+    for tab in tabs.values():
+        expect(tab.locator(".status")).to_have_text(statuses)
+    # The write of a tab that had not yet seen the other's reply.
+    tab.evaluate("""() => {
+        const key = Object.keys(localStorage).find((key) => key.includes("conversation"));
+        const conversation = JSON.parse(localStorage[key]);
+        Object.assign(conversation.turns[1], { reply: "", tokenCount: 0 });
+        localStorage[key] = JSON.stringify(conversation);
+    }""")
+    page.wait_for_timeout(1000)
+    page.reload()
+    expect(page.locator(".status")).to_have_text(statuses)
+    expect(page.locator(".prompt")).to_have_text(["Hello", *tabs])
+
+
+def test_chat_that_another_tab_deletes_during_a_reply_stays_deleted(server, open_page, monkeypatch):
+    page = open_page(server.url)
+    tab = open_second_tab(page)
+    with pause_decoding(server, monkeypatch):
+        click_button(page, "Who are you?")
+        click_button(tab, "Delete")
+    expect(page.locator("#welcome")).to_be_visible()
+    page.reload()
+    expect(page.locator("#welcome")).to_be_visible()
+    expect(page.locator("#history li")).to_have_count(0)
+
+
+def test_double_click_deletes_one_chat_and_undo_restores_it(server, open_page):
+    page = open_page(server.url)
+    for prompt in "abc":
+        send_message(page, prompt)
+        click_button(page, "New chat")
+    page.get_by_role("button", name="Delete").first.dblclick()
+    expect(page.locator("#history .open")).to_have_text(["b", "a"])
+    save_screenshot(page, "undo")
+    click_button(page, "Undo")
+    expect(page.locator("#history .open")).to_have_text(["c", "b", "a"])
+    expect(page.locator(".prompt")).to_have_text(["c"])
+
+
+def test_tabs_keep_each_others_settings(server, open_page):
+    page = open_page(server.url)
+    tab = open_second_tab(page)
+    change_settings(page, system="Be brief")
+    change_settings(tab, top_k=7)
+    page.reload()
+    for current in (page, tab):
+        expect(current.locator("[name=system]")).to_have_value("Be brief")
+        expect(current.locator("[name=top_k]")).to_have_value("7")
+    click_button(page, "Settings")
+    click_button(page, "Reset")
+    expect(tab.locator("[name=top_k]")).to_have_value("50")
+
+
+def test_only_calls_that_the_server_ran_are_marked(lm, server, open_page, monkeypatch):
+    text, scheduler = '😀 <<1+1=2>> cout<<"hi" 1<<20', server._worker.scheduler
+    call = "😀<|python_start|>2*3<|python_end|><|output_start|>6<|output_end|> "
+    ids = lm.tokenizer.encoding.encode(f"{call}{text}<|assistant_end|>", allowed_special="all")
+    add_request = scheduler.add_request
+
+    def add_forced_request(sequence):
+        sequence.tool.forced_ids += ids
+        sequence.tool.process_token = lambda token_id: None  # The result is forced already.
+        add_request(sequence)
+
+    monkeypatch.setattr(scheduler, "add_request", add_forced_request)
+    page = open_page(server.url)
+    assert send_message(page, "Hello") == f"😀2*3= 6 {text}"
+    expect(page.locator(".calculation")).to_have_text(["2*3= 6"])
+
+
+def test_double_click_on_send_gives_one_complete_reply(server, open_page, monkeypatch):
+    page = open_page(server.url)
+    page.locator("#prompt").fill("What is 1 + 2?")
+    with pause_decoding(server, monkeypatch):
+        page.locator("#send").dblclick(delay=50)
+    expect(page.locator(".status")).to_have_text([re.compile(r"^\d+ tokens$")])
+    expect(page.locator("#prompt")).to_be_focused()
+
+
+def test_unsent_text_is_kept(server, open_page):
+    page = open_page(server.url)
+    for prompt in "ab":
+        send_message(page, prompt)
+    edit_prompt(page, 1, "edited b")
+    send_message(page, "c")
+    page.locator("#prompt").fill("draft")
+    page.get_by_label("Edited message").focus()
+    send_message(open_second_tab(page), "d")
+    expect(page.locator(".prompt")).to_have_text(["a", "c", "d"])
+    expect(page.get_by_label("Edited message")).to_be_focused()
+    page.reload()
+    expect(page.get_by_label("Edited message")).to_have_value("edited b")
+    expect(page.locator("#prompt")).to_have_value("draft")
+    page.get_by_role("button", name="Edit prompt").first.click()
+    page.keyboard.press("Enter")  # This discards the turn that is being edited.
+    expect(page.locator("#prompt")).to_have_value("draft\n\nedited b")
+
+
+def test_indentation_is_sent_unchanged(server, open_page):
+    page, code = open_page(server.url), "    if x:\n        y()\n"
+    with page.expect_request("**/completions") as request:
+        send_message(page, code)
+    assert request.value.post_data_json["messages"] == [{"role": "user", "content": code}]
+
+
+def test_errors_are_in_view_and_name_the_setting(server, open_page):
+    page = open_page(server.url)
+    change_settings(page, system="a " * 200)
+    send_message(page, "line\n" * 40)
+    expect(page.locator(".turn .error").last).to_contain_text("system message in Settings")
+    expect(page.locator(".turn .error").last).to_be_in_viewport(ratio=1)
+    click_button(page, "Settings")
+    page.locator("[name=max_tokens]").fill("9999")
+    page.keyboard.press("Escape")
+    send_message(page, "Hello")
+    expect(page.locator(".turn .error").last).to_contain_text("“Max tokens” in Settings")
+    save_screenshot(page, "errors")
+
+
+def test_keyboard_focus_escape_and_slider_names(server, open_page):
+    page = open_page(server.url)
+    click_button(page, "Settings")
+    for name in ("Temperature", "Top-p"):
+        expect(page.get_by_role("slider", name=name, exact=True)).to_be_visible()
+    actions = ("Done", "Who are you?", "Regenerate", "Edit prompt", "Resend", "Edit prompt")
+    for name in (*actions, "Cancel", "New chat", "Who are you?", "Delete", "Undo"):
+        click_button(page, name)
+        expect(page.locator("#stop")).to_be_hidden()
+        expect(
+            page.locator(".editor textarea" if name == "Edit prompt" else "#prompt")
+        ).to_be_focused()
+    page.locator("#history .open").first.click()
+    click_button(page, "Edit prompt")
+    page.keyboard.press("Escape")
+    expect(page.locator(".editor")).to_have_count(0)
+    expect(page.locator("#prompt")).to_be_focused()
+    page.set_viewport_size(PHONE["viewport"])
+    click_button(page, "History")
+    expect(page.locator("#history")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(page.locator("#history")).to_be_hidden()
+
+
+def test_chat_stored_without_turn_ids_can_be_edited(server, open_page):
+    """Release 0.3.0 stored this form."""
+    page, turns = open_page(server.url), [{"prompt": x, "reply": "Hi"} for x in "abc"]
+    stored = json.dumps({"id": "1-2", "mode": "chat", "turns": turns, "updatedAt": 1})
+    page.evaluate("x => localStorage.setItem('keras-nanochat/v1/conversation/1-2', x)", stored)
+    tab = open_second_tab(page)
+    edit_prompt(tab, 1, "What is 1 + 2?")
+    click_button(tab, "Resend")
+    expect(tab.locator(".calculation")).to_have_count(1)
+    expect(tab.locator(".prompt")).to_have_text(["a", "What is 1 + 2?"])
+
+
+def test_chat_continues_when_storage_is_full(server, open_page):
+    page = open_page(server.url)
+    page.evaluate("() => { Storage.prototype.setItem = () => { throw new Error(); }; }")
+    replies = [send_message(page, prompt) for prompt in "ab"]
+    expect(page.locator(".reply")).to_have_text(replies)
+    expect(page.locator("#notice")).to_contain_text("storage is full")
+
+
 def test_phone_in_dark_mode_shows_errors_and_truncation(server, open_page):
     page = open_page(server.url, color_scheme="dark", device_scale_factor=2, **PHONE)
     change_settings(page, temperature=0)
@@ -186,6 +421,10 @@ def test_base_model_behind_an_api_key(open_page):
     lm = build_tiny_lm(num_layers=1)
     with kn.serve(lm, port=0, batch_size=1, api_key="secret") as server:
         page = open_page(server.url)
+        expect(page.locator("#key-dialog")).to_be_visible()
+        page.keyboard.press("Escape")
+        save_screenshot(page, "reconnect")
+        click_button(page, "Reconnect")
         for key in ("wrong", "secret"):
             expect(page.locator("#key-error")).to_be_visible(visible=key == "secret")
             page.locator("[name=key]").fill(key)
@@ -248,7 +487,7 @@ def test_show_embeds_a_working_chat(platform, server, proxy_url, open_page, monk
     if platform == "kaggle":
         module = types.SimpleNamespace(list_running_servers=lambda: [{"base_url": PROXY_PREFIX}])
         monkeypatch.setitem(sys.modules, "jupyter_server.serverapp", module)
-        monkeypatch.setattr(notebook, "KAGGLE_PROXY", proxy_url)
+        monkeypatch.setattr(lifecycle, "KAGGLE_PROXY", proxy_url)
         monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
     server.show_chat()
     frame = page.frame_locator("iframe")

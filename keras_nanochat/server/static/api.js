@@ -19,7 +19,7 @@ export function hasApiKey() {
   return apiKey !== "";
 }
 
-/** Returns a successful response, or throws an error with the server's message and `status`. */
+/** Returns a successful response, or throws an error with `status` and the server's details. */
 async function sendRequest(path, options = {}) {
   const headers = { "Content-Type": "application/json", "X-API-Key": apiKey };
   const response = await fetch(path, { headers, ...options }).catch((cause) => {
@@ -28,14 +28,14 @@ async function sendRequest(path, options = {}) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
   const message = body?.error?.message ?? `The request failed with status ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { ...body?.error, status: response.status });
 }
 
 export async function fetchModel() {
   return (await (await sendRequest("v1/models")).json()).data[0];
 }
 
-/** Yields the `text`, `finishReason`, `usage` and `droppedCount` of each streamed chunk. */
+/** Yields the `text`, `calculatorSpans`, `finishReason`, `usage` and `droppedCount` of each chunk. */
 export async function* streamCompletion(path, parameters, signal) {
   const streaming = { stream: true, stream_options: { include_usage: true } };
   const body = JSON.stringify({ ...parameters, ...streaming });
@@ -53,7 +53,8 @@ export async function* streamCompletion(path, parameters, signal) {
       const { error, choices, usage } = JSON.parse(data);
       if (error) throw new Error(error.message);
       const text = choices[0]?.delta?.content ?? choices[0]?.text ?? "";
-      yield { text, finishReason: choices[0]?.finish_reason, usage, droppedCount };
+      const calculatorSpans = choices[0]?.calculator_spans ?? [];
+      yield { text, calculatorSpans, finishReason: choices[0]?.finish_reason, usage, droppedCount };
     }
   }
 }

@@ -1,82 +1,151 @@
 // The page's state and event handlers. A conversation is a list of turns: a prompt and its reply.
+// Tabs share the storage, so each change is applied to the stored conversation, never to a copy.
 
 import * as api from "./api.js";
+import * as settings from "./settings.js";
 import * as storage from "./storage.js";
 import * as view from "./view.js";
 
 const SCROLL_MARGIN = 60; // pixels from the end, within which the page follows a reply
 const getElement = (id) => document.getElementById(id);
-const settingsForm = getElement("settings");
 const promptInput = getElement("prompt");
+const scroller = getElement("scroller");
+const deletedConversations = []; // for Undo
 
 let mode; // "chat", or "completion" for a base model
-let conversation;
-let controller = null; // aborts the running request
+let conversationId;
+let pending = null; // the running request's `turn`, `replacedIds`, `isNew` and `controller`
+let lastSaved = null; // the last such request whose turn was stored
 
-function createConversation() {
-  return { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), mode, turns: [] };
+function createId() {
+  return crypto.getRandomValues(new Uint32Array(2)).join("-");
 }
 
-function rememberCurrentId() {
+function loadTurns() {
+  return storage.loadConversation(conversationId)?.turns ?? [];
+}
+
+function saveTurns(turns) {
+  const isSaved = storage.saveConversation({ id: conversationId, mode, turns, updatedAt: Date.now() });
+  if (!isSaved) showNotice("The browser's storage is full or blocked, so this chat will not be kept.");
+}
+
+/** Returns the stored turns with that of `request`, which follows them unless it replaces some. */
+function mergeTurn(request) {
+  const turns = loadTurns();
+  if (!request) return turns;
+  const isReplaced = ({ id }) => id === request.turn.id || request.replacedIds.includes(id);
+  const index = turns.findIndex(isReplaced);
+  return turns.filter((turn) => !isReplaced(turn)).toSpliced(index < 0 ? turns.length : index, 0, request.turn);
+}
+
+/** Tabs see each other's writes late, so one that saves at the same moment may undo ours. */
+function repairLastSave() {
+  if (!lastSaved) return;
+  const { turn, replacedIds } = lastSaved;
+  const isStale = ({ id, reply }) => (id === turn.id ? reply !== turn.reply : replacedIds.includes(id));
+  if (loadTurns().some(isStale)) saveTurns(mergeTurn(lastSaved));
+}
+
+function showNotice(message) {
+  view.showMessage(getElement("notice"), message);
+}
+
+function focusComposer() {
+  // On a touch screen, that would cover the reply with the keyboard.
+  if (!matchMedia("(pointer: coarse)").matches) promptInput.focus();
+}
+
+function setComposerText(text) {
+  if (promptInput.value !== text) promptInput.value = text; // An assignment moves the caret.
+  storage.writeValue("sessionStorage", "draft", text);
+  view.resizeTextarea(promptInput);
+  renderControls();
+}
+
+function openConversation(id) {
+  finishReply();
+  conversationId = id;
   // A reload restores this tab's conversation, and a new tab opens the latest one.
-  storage.writeValue("sessionStorage", `current/${mode}`, conversation.id);
-}
-
-function saveConversation(target) {
-  if (target.isDeleted) return;
-  target.updatedAt = Date.now();
-  const message = "The browser's storage is full or blocked, so this chat will not be kept.";
-  view.showMessage(getElement("notice"), storage.saveConversation(target) ? null : message);
-}
-
-function openConversation(target) {
-  controller?.abort();
-  conversation = target;
-  rememberCurrentId();
-  document.body.classList.remove("history-open");
+  storage.writeValue("sessionStorage", `current/${mode}`, id);
   renderPage();
+  scroller.scrollTop = scroller.scrollHeight;
+  focusComposer();
+}
+
+function deleteConversation(id) {
+  if (id === conversationId) openConversation(createId());
+  deletedConversations.push(storage.loadConversation(id));
+  storage.deleteConversation(id);
+  renderHistory();
+  focusComposer();
 }
 
 function renderControls() {
-  document.body.classList.toggle("busy", controller !== null);
-  getElement("turns").ariaBusy = controller !== null;
-  getElement("stop").hidden = controller === null;
-  getElement("send").hidden = controller !== null;
-  getElement("send").disabled = !conversation || !promptInput.value.trim();
+  document.body.classList.toggle("busy", pending !== null);
+  getElement("turns").ariaBusy = pending !== null;
+  getElement("stop").hidden = pending === null;
+  getElement("send").hidden = pending !== null;
+  getElement("send").disabled = !mode || !promptInput.value.trim();
 }
 
 function renderHistory() {
   const items = storage.listConversations(mode).map((item) => {
-    const isCurrent = item.id === conversation.id;
-    const openItem = () => openConversation(isCurrent ? conversation : item);
-    const deleteItem = () => {
-      storage.deleteConversation(item.id);
-      if (!isCurrent) return renderHistory();
-      conversation.isDeleted = true;
-      openConversation(createConversation());
+    const openItem = () => {
+      document.body.classList.remove("history-open");
+      if (item.id === conversationId) focusComposer();
+      else openConversation(item.id);
     };
-    return view.buildHistoryItem(item, isCurrent, openItem, deleteItem);
+    const deleteItem = () => deleteConversation(item.id);
+    return view.buildHistoryItem(item, item.id === conversationId, openItem, deleteItem);
   });
   getElement("history").replaceChildren(...items);
+  getElement("undo-bar").hidden = deletedConversations.length === 0;
+}
+
+/** Returns the element of a turn, or its editor if the turn has an edit in progress. */
+function renderTurn(turn, canRegenerate) {
+  const edit = storage.loadEdits(conversationId)[turn.id];
+  const saveEdit = (text) => storage.saveEdit(conversationId, turn.id, text);
+  const submit = (prompt) => generateReply(prompt, turn.id);
+  if (edit === undefined) {
+    const openEditor = () => {
+      saveEdit(turn.prompt);
+      renderPage();
+      view.findTurn(turn.id).querySelector("textarea").focus();
+    };
+    return view.buildTurn(turn, turn === pending?.turn, canRegenerate, openEditor, submit);
+  }
+  const cancel = () => {
+    saveEdit(undefined);
+    renderPage();
+    focusComposer();
+  };
+  const element = view.findTurn(turn.id); // An open editor is reused, to keep its selection.
+  return element?.matches(".editor") ? element : view.buildEditor(turn.id, edit, saveEdit, cancel, submit);
+}
+
+/** Moves an edit to the composer if its turn is gone, after an earlier edit or in another tab. */
+function recoverOrphanedEdits() {
+  const turnIds = loadTurns().map((turn) => turn.id);
+  for (const [id, text] of Object.entries(storage.loadEdits(conversationId))) {
+    if (turnIds.includes(id)) continue;
+    setComposerText([promptInput.value, text].filter(Boolean).join("\n\n"));
+    storage.saveEdit(conversationId, id, undefined);
+  }
 }
 
 function renderPage() {
-  const { turns } = conversation;
-  const elements = turns.map((turn, index) => {
-    const canRegenerate = mode === "completion" || index === turns.length - 1;
-    return view.buildTurn(turn, canRegenerate, (prompt) => generateReply(prompt, index));
-  });
-  getElement("turns").replaceChildren(...elements);
+  recoverOrphanedEdits();
+  const turns = mergeTurn(pending);
+  view.replaceTurns(turns.map((turn) => renderTurn(turn, mode === "completion" || turn === turns.at(-1))));
   getElement("welcome").hidden = turns.length > 0;
-  getElement("scroller").scrollTop = getElement("scroller").scrollHeight;
   renderHistory();
   renderControls();
 }
 
 function buildRequest(prompt, earlierTurns) {
-  const { system, ...numbers } = Object.fromEntries(new FormData(settingsForm));
-  const entries = Object.entries(numbers).filter(([, value]) => value !== "");
-  const sampling = Object.fromEntries(entries.map(([name, value]) => [name, Number(value)]));
+  const { system, sampling } = settings.readSettings();
   if (mode === "completion") return ["v1/completions", { ...sampling, prompt }];
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const turn of earlierTurns.filter((turn) => turn.reply)) {
@@ -86,40 +155,57 @@ function buildRequest(prompt, earlierTurns) {
   return ["v1/chat/completions", { ...sampling, messages, truncation: "auto" }];
 }
 
-/** Generates turn `index`. In a chat, that discards the later turns, which depended on it. */
-async function generateReply(prompt, index = conversation.turns.length) {
-  if (controller) return;
-  const target = conversation;
-  const turn = { prompt, reply: "", finishReason: "aborted" }; // as a reload would leave it
-  target.turns.splice(index, mode === "chat" ? Infinity : 1, turn);
-  const { signal } = (controller = new AbortController());
-  saveConversation(target);
+/** Generates a new turn, or one in place of `replacedId` and, in a chat, of the turns after it. */
+async function generateReply(prompt, replacedId = null) {
+  if (pending) return;
+  const turns = loadTurns();
+  const isNew = replacedId === null;
+  const index = isNew ? turns.length : turns.findIndex(({ id }) => id === replacedId);
+  const replacedIds = turns.slice(index, mode === "chat" ? undefined : index + 1).map(({ id }) => id);
+  const turn = { id: createId(), prompt, reply: "", calculatorSpans: [], finishReason: "aborted" };
+  const controller = new AbortController();
+  pending = { turn, replacedIds, isNew, controller };
+  showNotice(null);
+  if (isNew) saveTurns(mergeTurn(pending));
   renderPage();
-  const element = getElement("turns").children[index];
-  const scroller = getElement("scroller");
-  element.classList.add("streaming");
-  element.scrollIntoView({ block: "nearest" });
+  view.findTurn(turn.id).scrollIntoView({ block: "nearest" });
+  focusComposer();
   try {
-    const request = buildRequest(prompt, target.turns.slice(0, index));
-    for await (const chunk of api.streamCompletion(...request, signal)) {
+    const request = buildRequest(prompt, turns.slice(0, index));
+    for await (const chunk of api.streamCompletion(...request, controller.signal)) {
       const distance = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight;
       turn.reply += chunk.text;
+      turn.calculatorSpans.push(...chunk.calculatorSpans);
       turn.finishReason = chunk.finishReason ?? turn.finishReason;
       turn.tokenCount = chunk.usage?.completion_tokens;
       turn.droppedCount = chunk.droppedCount;
-      view.updateTurn(element, turn);
+      view.updateTurn(view.findTurn(turn.id), turn);
       if (distance < SCROLL_MARGIN) scroller.scrollTop = scroller.scrollHeight;
     }
   } catch (error) {
-    if (!signal.aborted) Object.assign(turn, { error: error.message, finishReason: null });
+    if (controller.signal.aborted) return;
+    Object.assign(turn, { error: settings.describeError(error, mode), finishReason: null });
     if (error.status === 401) requestApiKey();
   }
-  controller = null;
-  element.classList.remove("streaming");
-  view.updateTurn(element, turn);
-  saveConversation(target);
-  renderHistory();
-  renderControls();
+  if (!controller.signal.aborted) finishReply();
+}
+
+/** Ends the running request. Earlier turns are replaced only by a reply that has not failed. */
+function finishReply() {
+  if (!pending) return;
+  const { turn, replacedIds, isNew, controller } = pending;
+  controller.abort();
+  const isDeleted = !storage.loadConversation(conversationId);
+  if (!isDeleted && (isNew || (turn.reply && !turn.error))) {
+    lastSaved = pending;
+    saveTurns(mergeTurn(pending));
+    storage.saveEdit(conversationId, replacedIds[0], undefined);
+  } else {
+    showNotice(turn.error);
+  }
+  pending = null;
+  renderPage();
+  if (turn.error) view.findTurn(replacedIds[0] ?? turn.id)?.scrollIntoView({ block: "end" });
 }
 
 function requestApiKey() {
@@ -132,9 +218,11 @@ async function connectToServer() {
   try {
     model = await api.fetchModel();
   } catch (error) {
-    view.showMessage(getElement("notice"), error.message);
+    showNotice(error.status === 401 ? "This server needs an API key." : error.message);
     if (error.status === 401) requestApiKey();
     return;
+  } finally {
+    getElement("reconnect").hidden = model !== undefined;
   }
   mode = document.body.dataset.mode = model.is_chat_model ? "chat" : "completion";
   document.title = getElement("model-name").textContent = model.id;
@@ -142,57 +230,67 @@ async function connectToServer() {
   const contextLength = model.context_length.toLocaleString();
   getElement("model-details").textContent = `${modelType} · ${contextLength}-token context`;
   promptInput.placeholder = model.is_chat_model ? "Message" : "Text to continue";
-  view.showMessage(getElement("notice"), null);
+  showNotice(null);
   const id = storage.readValue("sessionStorage", `current/${mode}`);
-  const stored = id ? storage.loadConversation(id) : storage.listConversations(mode)[0];
-  openConversation(stored ?? createConversation());
+  openConversation(id ?? storage.listConversations(mode)[0]?.id ?? createId());
 }
-
-function applySettings() {
-  for (const output of settingsForm.querySelectorAll("output")) {
-    output.value = output.nextElementSibling.value;
-  }
-  storage.writeValue("localStorage", "settings", Object.fromEntries(new FormData(settingsForm)));
-}
-
-for (const [name, value] of Object.entries(storage.readValue("localStorage", "settings") ?? {})) {
-  settingsForm.elements[name].value = value;
-}
-applySettings();
-settingsForm.oninput = applySettings;
-settingsForm.onreset = () => setTimeout(applySettings); // The event precedes the reset.
 
 view.initializeTextarea(promptInput);
-promptInput.addEventListener("input", renderControls);
+setComposerText(storage.readValue("sessionStorage", "draft") ?? "");
+promptInput.oninput = () => setComposerText(promptInput.value);
 getElement("composer").onsubmit = (event) => {
   event.preventDefault();
+  if (pending || !mode || !promptInput.value.trim()) return;
   const prompt = promptInput.value;
-  if (controller || !conversation || !prompt.trim()) return;
-  promptInput.value = "";
-  view.resizeTextarea(promptInput);
-  generateReply(mode === "chat" ? prompt.trim() : prompt);
+  setComposerText("");
+  generateReply(prompt);
 };
 for (const example of getElement("examples").children) {
   example.onclick = () => generateReply(example.textContent);
 }
-getElement("stop").onclick = () => controller?.abort();
-getElement("new-chat").onclick = () => {
-  if (mode) openConversation(createConversation());
-  promptInput.focus();
+getElement("stop").onclick = () => {
+  finishReply();
+  focusComposer();
+};
+getElement("new-chat").onclick = () => mode && openConversation(createId());
+getElement("undo").onclick = () => {
+  const conversation = deletedConversations.pop();
+  storage.saveConversation(conversation);
+  if (loadTurns().length === 0) openConversation(conversation.id);
+  renderHistory();
+  focusComposer();
 };
 getElement("open-settings").onclick = () => getElement("settings-dialog").showModal();
+getElement("settings-dialog").onclose = focusComposer;
 getElement("toggle-history").onclick = () => document.body.classList.toggle("history-open");
 getElement("backdrop").onclick = () => document.body.classList.remove("history-open");
+getElement("reconnect").onclick = connectToServer;
 getElement("key-form").onsubmit = ({ target: form }) => {
   api.setApiKey(form.elements.key.value.trim());
   form.reset();
   connectToServer();
 };
-addEventListener("pagehide", () => controller && saveConversation(conversation));
-addEventListener("storage", ({ key }) => {
-  // Another tab changed something. Without this, the next save here would overwrite its turns.
-  if (!conversation || controller) return;
-  if (!key?.endsWith(conversation.id)) return renderHistory();
-  openConversation(storage.loadConversation(conversation.id) ?? createConversation());
+addEventListener("click", (event) => {
+  // The second click of a double click would hit whichever button has replaced the first.
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
+addEventListener("mousedown", (event) => {
+  if (event.detail > 1 && event.target.closest("button")) event.preventDefault(); // keeps the focus
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing || document.querySelector("dialog[open]")) return;
+  if (!document.body.classList.contains("history-open")) event.target.closest(".editor")?.reset();
+  document.body.classList.remove("history-open");
+  focusComposer();
+});
+addEventListener("pagehide", finishReply);
+addEventListener("storage", ({ key, newValue }) => {
+  if (!mode) return;
+  if (!key?.endsWith(conversationId)) return renderHistory();
+  if (newValue === null) return openConversation(createId()); // Another tab deleted it.
+  repairLastSave();
+  renderPage();
 });
 connectToServer();

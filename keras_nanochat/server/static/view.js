@@ -1,7 +1,5 @@
 // Builds the page's elements. Text from users and from the model is only ever inserted as text.
 
-// A finished calculator call, or an unfinished one at the end of the reply.
-const CALCULATION = /<<([^<>\n]+)=([-+.e\d]+)>>|<<([\d("'][^<>\n=]*)=?$/g;
 const FINISH_LABELS = { length: "Reached the token limit", aborted: "Stopped" };
 
 function cloneTemplate(name) {
@@ -29,17 +27,21 @@ export function initializeTextarea(textarea) {
   });
 }
 
-function buildReplyNodes(text) {
+/** Marks the calls that the server ran. Each span covers `<<expression=result>>`, in code points. */
+function buildReplyNodes({ reply, calculatorSpans = [] }) {
+  const characters = [...reply];
+  const getText = (start, end) => characters.slice(start, end).join("");
   const nodes = [];
   let offset = 0;
-  for (const match of text.matchAll(CALCULATION)) {
+  for (const [start, end] of calculatorSpans) {
+    const [, expression, result] = getText(start, end).match(/^<<(.*)=(.*)>>$/s);
     const calculation = cloneTemplate("calculation");
-    calculation.querySelector("code").textContent = match[1] ?? match[3];
-    calculation.querySelector("b").textContent = match[2] ? `= ${match[2]}` : "…";
-    nodes.push(text.slice(offset, match.index), calculation);
-    offset = match.index + match[0].length;
+    calculation.querySelector("code").textContent = expression;
+    calculation.querySelector("b").textContent = `= ${result}`;
+    nodes.push(getText(offset, start), calculation);
+    offset = end;
   }
-  return [...nodes, text.slice(offset)];
+  return [...nodes, getText(offset)];
 }
 
 function formatStatus(turn) {
@@ -51,35 +53,52 @@ function formatStatus(turn) {
 }
 
 export function updateTurn(element, turn) {
-  element.querySelector(".reply").replaceChildren(...buildReplyNodes(turn.reply));
+  element.querySelector(".reply").replaceChildren(...buildReplyNodes(turn));
   element.querySelector(".status").textContent = formatStatus(turn);
   showMessage(element.querySelector(".error"), turn.error);
 }
 
+export function findTurn(id) {
+  return document.getElementById(`turn-${id}`);
+}
+
+/** Shows `elements`, and keeps the scroll position and the focus of an editor among them. */
+export function replaceTurns(elements) {
+  const container = document.getElementById("turns");
+  const { scrollTop } = container.parentElement;
+  const focused = document.activeElement;
+  container.replaceChildren(...elements);
+  container.querySelectorAll("textarea").forEach(resizeTextarea);
+  container.parentElement.scrollTop = scrollTop;
+  if (container.contains(focused)) focused.focus({ preventScroll: true });
+}
+
 /** Returns a turn's element. `onSubmit` takes the prompt to generate from again. */
-export function buildTurn(turn, canRegenerate, onSubmit) {
+export function buildTurn(turn, isStreaming, canRegenerate, onEdit, onSubmit) {
   const element = cloneTemplate("turn");
+  element.id = `turn-${turn.id}`;
+  element.classList.toggle("streaming", isStreaming);
   element.querySelector(".prompt").textContent = turn.prompt;
   element.querySelector(".regenerate").hidden = !canRegenerate;
   element.querySelector(".regenerate").onclick = () => onSubmit(turn.prompt);
-  element.querySelector(".edit").onclick = () => openEditor(element, turn.prompt, onSubmit);
+  element.querySelector(".edit").onclick = onEdit;
   updateTurn(element, turn);
   return element;
 }
 
-function openEditor(element, prompt, onSubmit) {
+export function buildEditor(turnId, text, onInput, onCancel, onSubmit) {
   const editor = cloneTemplate("editor");
   const textarea = editor.querySelector("textarea");
-  textarea.value = prompt;
-  editor.onreset = () => editor.replaceWith(element);
+  editor.id = `turn-${turnId}`;
+  textarea.value = text;
+  textarea.oninput = () => onInput(textarea.value);
+  editor.onreset = onCancel;
   editor.onsubmit = (event) => {
     event.preventDefault();
     if (textarea.value.trim()) onSubmit(textarea.value);
   };
-  element.replaceWith(editor);
   initializeTextarea(textarea);
-  resizeTextarea(textarea);
-  textarea.focus();
+  return editor;
 }
 
 export function buildHistoryItem(conversation, isCurrent, onOpen, onDelete) {
