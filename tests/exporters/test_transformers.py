@@ -23,7 +23,7 @@ from message_sequences import MESSAGE_SEQUENCES
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS
-from keras_nanochat.data.conversations.encoder import ConversationEncoder
+from keras_nanochat.data.conversations.dataset import ConversationEncoder
 from keras_nanochat.data.conversations.records import parse_conversation
 from keras_nanochat.formats import transformers_layout, transformers_tokenizer
 from keras_nanochat.generation.detokenizer import parse_reply

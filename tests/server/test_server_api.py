@@ -13,7 +13,7 @@ from helpers import build_tiny_lm, run_script, to_numpy
 from message_sequences import MESSAGE_SEQUENCES
 
 import keras_nanochat as kn
-from keras_nanochat.data.conversations.encoder import ConversationEncoder
+from keras_nanochat.data.conversations.dataset import ConversationEncoder
 from keras_nanochat.data.conversations.records import parse_conversation
 from keras_nanochat.generation import detokenizer
 from keras_nanochat.generation.chat import build_chat_prompt, stream_continuation
