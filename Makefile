@@ -12,7 +12,7 @@ PRINT_VERSION = -c "import sys; print(sys.version_info[:2])"
 BACKEND = $(or $(KERAS_BACKEND),jax)
 PYTEST = $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
-.PHONY: benchmark-accelerator demo demo-preset test verify lint test-jax test-torch FORCE
+.PHONY: benchmark-accelerator demo demo-preset test verify lint test-jax test-torch verify-jax verify-torch FORCE
 
 demo: $(VENV)/installed-$(BACKEND)
 	$(BIN)/keras-nanochat demo
@@ -39,9 +39,13 @@ test-torch: $(VENV)/installed
 benchmark-accelerator: $(VENV)/installed
 	$(BIN)/python benchmarks/accelerator.py $(UPSTREAM) --out accelerator.json $(BENCHMARK_FLAGS)
 
-verify: export TORCH_XLA_PYTHON = $(abspath $(XLA_VENV))/bin/python
-verify: $(VENV)/installed $(XLA_VENV)/installed
+verify: verify-jax verify-torch
+
+verify-jax verify-torch: export TORCH_XLA_PYTHON = $(abspath $(XLA_VENV))/bin/python
+verify-jax: $(VENV)/installed $(XLA_VENV)/installed
 	KERAS_BACKEND=jax $(PYTEST) -m verify -rP
+
+verify-torch: $(VENV)/installed $(XLA_VENV)/installed
 	KERAS_BACKEND=torch $(PYTEST) -m "verify and not one_backend"
 
 $(VENV)/installed: pyproject.toml $(VENV)/pyvenv.cfg
