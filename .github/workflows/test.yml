@@ -16,9 +16,10 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.12", "3.13", "3.14"]
+        targets: [test-jax, lint test-torch]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test PYTHON=${{ matrix.python }}
+      - run: make ${{ matrix.targets }} PYTHON=${{ matrix.python }}

@@ -1,4 +1,4 @@
-"""The commands that chat with a model: `chat`, `serve` and `demo`."""
+"""The commands that chat with a model: `chat`, `serve`, `demo` and `speedrun`."""
 
 import contextlib
 import json
@@ -106,6 +106,12 @@ def run_server(as_json: bool, **flags: Any) -> int:
     return 0
 
 
+def _print_with_replies(result: dict[str, Any], replies: dict[str, str]) -> None:
+    print(format_table(result))
+    for question, reply in replies.items():
+        print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)
+
+
 def run_demo(as_json: bool, out: Path) -> int:
     """Runs the demo and prints sample replies. At a terminal, it then starts a chat."""
     with redirect_stdout_to_stderr():
@@ -115,10 +121,23 @@ def run_demo(as_json: bool, out: Path) -> int:
     if as_json:
         print(json.dumps(result | {"replies": replies}))
         return 0
-    print(format_table(result))
-    for question, reply in replies.items():
-        print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)
+    _print_with_replies(result, replies)
     logger.info(NEXT_STEPS_MESSAGE.format(out=shlex.quote(str(out))))
     if sys.stdin.isatty() and sys.stdout.isatty():
         run_chat_loop(lm)
+    return 0
+
+
+def run_speedrun(as_json: bool, **flags: Any) -> int:
+    """Runs a speedrun, and prints its results and its sample chat."""
+    with redirect_stdout_to_stderr():
+        result = keras_nanochat.speedrun(**flags)
+    if as_json:
+        print(json.dumps(result))
+        return 0
+    replies, scores = result.pop("replies"), result.pop("scores")
+    del result["plan"], result["base_samples"]  # The log has the plan, and the report the samples.
+    _print_with_replies(result | scores, replies)
+    if result["finished"]:
+        logger.info(f"\nTo chat: keras-nanochat chat {shlex.quote(result['model'])}")
     return 0

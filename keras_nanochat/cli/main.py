@@ -9,15 +9,13 @@ from typing import Annotated, Any
 
 import tyro
 
-from keras_nanochat.cli import chat, portability, speedrun
+from keras_nanochat.cli import chat, portability
 from keras_nanochat.cli.formatting import print_result, redirect_stdout_to_stderr
-from keras_nanochat.config.commands.chat import ChatSettings
 from keras_nanochat.config.commands.data import DownloadSettings, TokenizerSettings
 from keras_nanochat.config.commands.diagnostics import BenchSettings, DoctorSettings, PlanSettings
-from keras_nanochat.config.commands.evaluate import EvalSettings
 from keras_nanochat.config.commands.experiments import CompareSettings, SweepSettings
-from keras_nanochat.config.commands.export import ExportSettings
 from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
+from keras_nanochat.config.commands.inference import ChatSettings, EvalSettings, ExportSettings
 from keras_nanochat.config.commands.pretrain import DemoSettings, PretrainSettings
 from keras_nanochat.config.commands.serve import ServeSettings
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
@@ -27,7 +25,7 @@ from keras_nanochat.utils.logging import logger
 # Each command's flags, and the function that takes them as keywords and returns the exit status.
 COMMANDS: dict[str, tuple[type, Callable[..., int]]] = {
     "demo": (DemoSettings, chat.run_demo),
-    "speedrun": (SpeedrunSettings, speedrun.run_speedrun),
+    "speedrun": (SpeedrunSettings, chat.run_speedrun),
     "download": (DownloadSettings, functools.partial(print_result, "download")),
     "tokenizer": (TokenizerSettings, functools.partial(print_result, "train_tokenizer")),
     "pretrain": (PretrainSettings, functools.partial(print_result, "pretrain")),

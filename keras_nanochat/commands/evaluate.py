@@ -10,19 +10,22 @@ import keras
 import keras_hub
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.evaluate import EvalSettings
 from keras_nanochat.data.discovery.corpus import load_corpus
+from keras_nanochat.config.commands.inference import EvalSettings
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
 from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
 from keras_nanochat.data.pretraining_dataset import build_validation_batches
 from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.tasks.tasks import find_task_files
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
-from keras_nanochat.evaluation.bundle import read_bundle
+from keras_nanochat.evaluation.bundle import CoreTask, read_bundle
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
 from keras_nanochat.evaluation.core import evaluate_core
 from keras_nanochat.evaluation.results import EvaluationResult, format_result
 from keras_nanochat.formats.keras_preset import UnsupportedModelError
 from keras_nanochat.run_store import model_loading, scores
+from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 TASKS = ("bpb", "core", *CHAT_TASKS, "chatcore")
@@ -65,6 +68,7 @@ def evaluate(
         )
     path = None if data is None else resolve_source(data)
     # The data is read first, so that invalid data fails before the model loads.
+    chunks = []
     if "bpb" in names:
         if path is None:
             raise ValueError("bpb needs a corpus. Pass its path as --data.")
@@ -93,8 +97,24 @@ def evaluate(
         ):
             logger.info(f"{name}: {format_result(result)}")
             results[name] = result
-    scores.store_scores(results, settings, stored_model)
+    data_hashes = {name: _hash_task_data(name, path, chunks, bundle, chat) for name in results}
+    scores.store_scores(results, data_hashes, settings, stored_model)
     return results
+
+
+def _hash_task_data(
+    name: str, path: Path | None, chunks: list[CorpusChunk], bundle: list[CoreTask], chat: ChatTasks
+) -> str:
+    """Returns a hash of all the data of the result `name`, however much of it was scored."""
+    if path is None:
+        return scores.DEFAULT_DATA
+    if name == "bpb":
+        return compute_corpus_identity(chunks)
+    if name in (*CHAT_TASKS, "chatcore"):
+        tasks = list(chat.tasks) if name == "chatcore" else [name]
+        files = (file for task in tasks for file in find_task_files(task, "test", path))
+        return compute_fingerprint(file.read_bytes() for file in files)
+    return compute_fingerprint(repr(x).encode() for x in bundle if name in (x.label, "core"))
 
 
 def _parse_task_names(tasks: str | Sequence[str]) -> list[str]:

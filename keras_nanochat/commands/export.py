@@ -1,13 +1,12 @@
 """The `export` command."""
 
-import json
 import os
 import tempfile
 from pathlib import Path
 
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.export import ExportFormat, ExportSettings
+from keras_nanochat.config.commands.inference import ExportFormat, ExportSettings
 from keras_nanochat.exporters import common, nanochat, transformers, upload
 from keras_nanochat.formats import transformers_layout
 from keras_nanochat.formats.writing import ownership
@@ -97,6 +96,4 @@ def _read_scores(model_name: str) -> common.Scores:
         return {}
     *_, record = {}, *report.read_records(directory)
     names = [name for name in record if name in ("val_bpb", "val_reward") or "pass@" in name]
-    scores = {name: {"score": record[name]} for name in names} | record.get("scores", {})
-    path = directory / report.SCORES_FILE
-    return scores | (json.loads(path.read_bytes()) if path.exists() else {})
+    return {name: {"score": record[name]} for name in names} | report.read_scores(directory)

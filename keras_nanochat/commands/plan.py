@@ -12,8 +12,7 @@ from keras_nanochat.distribution import estimates
 from keras_nanochat.distribution.accelerators import AcceleratorSpec, parse_hardware
 from keras_nanochat.distribution.mesh import check_layout
 
-# Upstream's figures for ClimbMix: its compression, and what `crop` keeps at 2,048.
-CHARACTERS_PER_TOKEN, CROP_RETAINED_FRACTION = 4.8, 0.65
+CHARACTERS_PER_TOKEN = 4.8  # upstream's figure for ClimbMix
 # JAX's memory pool on a GPU. Only its newest releases can grow the pool past this default.
 JAX_GPU_POOL_FRACTION = 0.75
 POOL_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
@@ -69,7 +68,7 @@ def plan(**flags: Any) -> dict[str, Any]:
     sent_bytes = estimates.estimate_communication_bytes(architecture, mesh, execution, batch_tokens)
     optimizer_bytes = estimates.estimate_optimizer_bytes(architecture) + lookahead_bytes
     checkpoint_bytes = preset_bytes + optimizer_bytes
-    character_count = batch_tokens * total_steps * CHARACTERS_PER_TOKEN / CROP_RETAINED_FRACTION
+    character_count = batch_tokens * total_steps * CHARACTERS_PER_TOKEN  # `keep` drops no text.
     shard_count = math.ceil(character_count / SHARD_TEXT_BYTES)
     flops = architecture.flops_per_token * batch_tokens * total_steps
     return {

@@ -1,24 +1,28 @@
 """Adds the results of `eval` to a run's scores, without replacing those of other conditions."""
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from keras_nanochat.config.commands.evaluate import EvalSettings
+from keras_nanochat.config.commands.inference import EvalSettings
 from keras_nanochat.evaluation.chat_tasks import GRADERS
 from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.run_store import layout, report
-from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY
+
+DEFAULT_DATA = "default"  # in place of the hash of a benchmark that is downloaded
 
 
 def store_scores(
     results: Mapping[str, EvaluationResult],
+    data_hashes: Mapping[str, str],
     settings: EvalSettings,
     stored_model: Path | RunCheckpoint | None,
 ) -> None:
-    """Stores `results` in the run that wrote `stored_model`, if its directory is writable."""
+    """Stores `results` in the run that wrote `stored_model`, if its directory is writable.
+
+    `data_hashes` identifies each task's data. A score replaces only one of the same data.
+    """
     if isinstance(stored_model, RunCheckpoint):
         path, step = stored_model.directory, stored_model.step
     elif stored_model:
@@ -26,35 +30,41 @@ def store_scores(
     else:
         return
     # A checkpoint in a scratch directory is outside its run directory.
-    names = (str(path), settings.model, os.path.join(settings.model, SPEEDRUN_BASE_DIRECTORY))
+    names = (
+        str(path),
+        settings.model,
+        os.path.join(settings.model, layout.SPEEDRUN_BASE_DIRECTORY),
+    )
     directories = filter(None, map(layout.find_run_directory, names))
-    directory = next((d for d in directories if (d / "metrics.jsonl").is_file()), None)
+    directory = next((d for d in directories if (d / layout.METRICS_FILE).is_file()), None)
     if directory is None or not os.access(directory, os.W_OK):
         return
-    stored_scores, named_results = _read_scores(directory), {}
+    stored_scores, named_results = report.read_scores(directory), {}
+    added_names = report.read_json(directory / layout.SCORES_FILE).keys()
     for task, result in results.items():
-        conditions = _list_conditions(task, settings, step)
+        conditions, data_hash = _list_conditions(task, settings, step), data_hashes[task]
+        data_condition = f"data={Path(settings.data or DEFAULT_DATA).name}"
         if task == "bpb" and settings.data and not _is_training_data(directory, settings.data):
-            conditions.append(f"data={Path(settings.data).name}")
+            conditions.append(data_condition)
+        for condition in (data_condition, f"data_hash={data_hash}"):
+            # A score of training stays in metrics.jsonl, so it is only hidden if it had other data.
+            name = _format_name(task, conditions)
+            assumed_hash = None if name in added_names else DEFAULT_DATA
+            is_taken = name in stored_scores
+            if is_taken and stored_scores[name].get("data_hash", assumed_hash) != data_hash:
+                conditions = list(dict.fromkeys([*conditions, condition]))
         stored_result = stored_scores.get(_format_name(task, conditions))
         if stored_result and not _can_replace(stored_result, result):
             conditions.append(f"n={result['examples']}")
-        named_results[_format_name(task, conditions)] = result
+        named_results[_format_name(task, conditions)] = result | {"data_hash": data_hash}
     report.add_scores(directory, named_results)
-
-
-def _read_scores(directory: Path) -> dict[str, EvaluationResult]:
-    """Returns the scores that the report shows: those of training, and then those of `eval`."""
-    records = (record for record in reversed(report.read_records(directory)) if "scores" in record)
-    path = directory / report.SCORES_FILE
-    stored_scores = json.loads(path.read_bytes()) if path.exists() else {}
-    return next(records, {"scores": {}})["scores"] | stored_scores
 
 
 def _is_training_data(directory: Path, data: str | os.PathLike) -> bool:
     """Returns whether `data` is the path that the run in `directory` was given."""
-    path = directory / report.SETTINGS_FILE
-    run_data = json.loads(path.read_bytes())["settings"].get("data", "") if path.exists() else ""
+    run_data = (
+        report.read_json(directory / layout.SETTINGS_FILE).get("settings", {}).get("data", "")
+    )
     return Path(run_data).expanduser().resolve() == Path(data).expanduser().resolve()
 
 
@@ -63,11 +73,13 @@ def _list_conditions(task: str, settings: EvalSettings, step: int | None) -> lis
     names = ["split"] if task == "bpb" else []
     if task in (*GRADERS, "chatcore"):
         names += ["max_new_tokens", "num_samples", "temperature"]
-        names += ["top_k", "seed"] * (settings.temperature > 0)
+        if settings.temperature > 0:
+            names += ["top_k", "seed"]
     values = {name: getattr(settings, name) for name in names}
     conditions = [f"{k}={v}" for k, v in values.items() if v != getattr(EvalSettings, k)]
-    conditions += ["dtype=int8"] * (settings.dtype == "int8")
-    return conditions + [f"step={step}"] * (step is not None)
+    if settings.dtype == "int8":
+        conditions.append("dtype=int8")
+    return conditions if step is None else [*conditions, f"step={step}"]
 
 
 def _format_name(task: str, conditions: list[str]) -> str:

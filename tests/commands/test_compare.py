@@ -1,12 +1,13 @@
 import json
 
 import pytest
+from helpers import REFERENCE_DIRECTORY, read_jsonl, write_jsonl
 from scipy import stats
 
 from keras_nanochat.cli.main import main
 from keras_nanochat.commands.ablation import page as compare_page
-from keras_nanochat.commands.ablation.compare import compare
-from keras_nanochat.commands.ablation.statistics import estimate_difference
+from keras_nanochat.commands.ablation.compare import compare, estimate_difference
+from keras_nanochat.run_store import fingerprint
 
 pytestmark = pytest.mark.one_backend
 BASELINE = [1.846, 1.861, 1.877]
@@ -17,12 +18,14 @@ def write_runs(tmp_path, monkeypatch):
     """Returns a function that writes a generated run for each final value, with seeds from 0."""
     monkeypatch.chdir(tmp_path)
 
-    def write(name, values, flops=1e9, corpus="a", finished=True, **flags):
+    def write(name, values, flops=1e9, hashes=None, finished=True, stage="pretraining", **flags):
+        stored = {fingerprint.VERSION_KEY: fingerprint.VERSION, "updates": 4}
+        stored |= {"data": "a", "validation data": "b"} | (hashes or {})
         directories = [tmp_path / f"{name}_{seed}" for seed in range(len(values))]
         for seed, (directory, value) in enumerate(zip(directories, values, strict=True)):
             settings = {"data": "corpus", "out": str(directory), "seed": seed, "depth": 4}
             settings |= {"batch_tokens": 1000, **flags}
-            contents = {"stage": "pretraining", "settings": settings, "versions": {}}
+            contents = {"stage": stage, "settings": settings, "versions": {}}
             directory.mkdir()
             (directory / "settings.json").write_text(json.dumps(contents))
             records = [
@@ -34,7 +37,7 @@ def write_runs(tmp_path, monkeypatch):
             (directory / "metrics.jsonl").write_text(lines + '{"step": 5, "lo')
             if finished:
                 (directory / "model").mkdir()
-                (directory / "model/training.json").write_text(json.dumps({"data": corpus}))
+                (directory / "model/training.json").write_text(json.dumps(stored | {"seed": seed}))
         return directories
 
     return write
@@ -52,9 +55,9 @@ def test_differences_match_scipys_tests():
         (5, stats.ttest_ind(values, BASELINE)),
     ):
         actual = estimate_difference(dict(enumerate(values, first_seed)), dict(enumerate(BASELINE)))
-        interval = actual.mean - actual.margin, actual.mean + actual.margin
+        interval = tuple(actual["difference"] + sign * actual["margin"] for sign in (-1, 1))
         assert interval == pytest.approx(tuple(expected.confidence_interval()))
-        assert actual.paired_seeds == (0 if first_seed else 3)
+        assert actual["paired_seeds"] == (0 if first_seed else 3)
 
 
 def test_pairing_detects_an_effect_smaller_than_the_spread_of_seeds(write_runs, without_charts):
@@ -80,9 +83,10 @@ def test_pairing_detects_an_effect_smaller_than_the_spread_of_seeds(write_runs, 
 @pytest.mark.parametrize(
     ("changes", "verdict", "notes"),
     [
-        ({"corpus": "b"}, "not comparable", ["data differs"]),
+        ({"hashes": {"data": "c"}}, "not comparable", ["data differs"]),
+        ({"hashes": {"validation data": "c"}}, "not comparable", ["validation data differs"]),
         ({"eval_tokens": 64}, "not comparable", ["eval_tokens differs"]),
-        ({"finished": False, "data": "a"}, "not comparable", ["a run is unfinished"]),
+        ({"finished": False}, "not comparable", ["a run is unfinished"]),
         ({"matrix_lr": 0.1, "data": "a/copy"}, "noise unknown: run more seeds", []),
     ],
 )
@@ -92,6 +96,62 @@ def test_verdict_explains_what_cannot_be_concluded(
     result = compare(write_runs("base", [1.9]) + write_runs("other", [1.0], **changes))
     comparison = list(result["groups"].values())[1]["comparison"]
     assert (comparison["verdict"], comparison["notes"]) == (verdict, notes)
+
+
+@pytest.mark.parametrize(
+    ("hashes", "verdict", "notes"),
+    [
+        ({"model": "other"}, "noise unknown: run more seeds", ["it started from another model"]),
+        ({"reward code": "other"}, "not comparable", ["reward code differs"]),
+    ],
+)
+def test_runs_of_another_model_or_reward_are_not_seeds_of_one_group(
+    write_runs, without_charts, hashes, verdict, notes
+):
+    common = {"model": "first", "reward code": "first"}
+    runs = write_runs("base", [1.9], hashes=common, stage="reinforcement learning")
+    runs += write_runs("other", [1.9, 1.0], hashes=common | hashes, stage="reinforcement learning")[
+        1:
+    ]
+    for directory in runs:
+        record = {"step": 4, "val_reward": 0.5, "step_seconds": 3.0, "tokens_per_second": 1.0}
+        write_jsonl(directory / "metrics.jsonl", [record])
+    baseline, group = compare(runs)["groups"].values()
+    assert (group["comparison"]["verdict"], group["comparison"]["notes"]) == (verdict, notes)
+    assert baseline["metrics"]["seconds"]["mean"] == 3
+
+
+def test_schedule_that_finish_in_shortened_is_its_own_group(write_runs, without_charts):
+    runs = write_runs("base", [1.9, 2.0, 2.1], finish_in="1m")
+    write_jsonl(runs[2] / "metrics.jsonl", [{"step": 2, "val_bpb": 3, "tokens_per_second": 1}])
+    groups = compare(runs)["groups"]
+    assert {name: x["seeds"] for name, x in groups.items()} == {
+        "baseline": [0, 1],
+        "total steps=2": [2],
+    }
+    assert groups["total steps=2"]["comparison"]["notes"] == ["finish_in shortened a schedule"]
+
+
+def test_named_configurations_never_merge_and_unlisted_seeds_are_found(
+    write_runs, without_charts, tmp_path
+):
+    for name in ("weak", "strong"):
+        (tmp_path / name).mkdir()
+        write_runs(f"{name}/seed", BASELINE)
+    manifest = {"format_version": 1, "runs": {"weak/seed_2": {}, "strong/seed_2": {}}}
+    (tmp_path / "sweep.json").write_text(json.dumps(manifest))
+    seeds = {name: group["seeds"] for name, group in compare(tmp_path)["groups"].items()}
+    assert seeds == {"weak": [0, 1, 2], "strong": [0, 1, 2]}
+
+
+def test_seconds_of_an_older_rl_run_count_generated_tokens(without_charts, tmp_path):
+    directory = REFERENCE_DIRECTORY / "release_0.3.0" / "rl"
+    records = read_jsonl(directory / "metrics.jsonl")
+    seconds = [8 * x["reply_tokens"] / x["tokens_per_second"] for x in records]
+    (group,) = compare(directory, tmp_path / "page.html")["groups"].values()
+    assert group["metrics"]["seconds"]["mean"] == pytest.approx(
+        sorted(seconds)[1] + sum(seconds[1:])
+    )
 
 
 def test_depths_give_a_scaling_law_and_their_own_baselines(write_runs, without_charts):

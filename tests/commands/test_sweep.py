@@ -3,14 +3,15 @@ import json
 import os
 import signal
 import time
+from pathlib import Path
 
 import keras
 import pytest
-from helpers import TOY_FLAGS, read_jsonl
+from helpers import TOY_FLAGS, generate_stories, read_jsonl, write_jsonl
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import parse_arguments
-from keras_nanochat.commands.ablation import jobs as sweep_jobs
+from keras_nanochat.commands.ablation import sweep as sweep_module
 from keras_nanochat.commands.ablation.sweep import sweep
 from keras_nanochat.config.commands.experiments import SweepSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
@@ -41,7 +42,7 @@ def test_variants_run_beside_the_baseline_at_each_grid_point():
 
 @pytest.mark.one_backend
 def test_named_recipe_in_a_grid_sets_its_own_defaults():
-    settings = parse_sweep("--grid", "recipe=upstream,fast")
+    settings = parse_sweep("--depth=4", "--grid", "recipe=upstream,fast")
     for changes in settings.list_configurations().values():
         recipe = PretrainSettings(**settings.get_base_flags() | changes).build_recipe()
         assert recipe == kn.Recipe(**changes)
@@ -57,8 +58,8 @@ def test_named_recipe_in_a_grid_sets_its_own_defaults():
         ("--grid depth=4,4", "Two configurations are named depth=4"),
         ("--grid depth=4 depth=6", "repeats a flag"),
         ("--grid seed=0,1", "use `seeds`"),
-        ("--grid use_smear=0", "must be one of true, false"),
-        ("--grid mlp_activation=gelu,relu", "must be one of relu_squared, gelu, swiglu"),
+        ("--grid use_smear=0", "use_smear=0 must be of type bool"),
+        ("--grid mlp_activation=gelu,relu", "mlp_activation=relu must be of type"),
         ("--grid depth=4,6 --num-key-value-heads 2", "depth=6: num_key_value_heads=2 must divide"),
         ("--grid depth=4 --variants depth=6", "in both grid and variants"),
         ("--seeds 1 1", "no duplicates"),
@@ -72,10 +73,48 @@ def test_invalid_sweep_is_rejected_before_training(arguments, message):
 
 @pytest.mark.one_backend
 def test_parallel_jobs_divide_the_gpu_memory_pool(monkeypatch):
-    for name in sweep_jobs.POOL_FRACTION_VARIABLES:
+    for name in sweep_module.POOL_FRACTION_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    assert "XLA_CLIENT_MEM_FRACTION" not in sweep_jobs.build_worker_environment(1)
-    assert float(sweep_jobs.build_worker_environment(3)["XLA_CLIENT_MEM_FRACTION"]) == 0.25
+    assert "XLA_CLIENT_MEM_FRACTION" not in sweep_module.build_worker_environment(1)
+    assert float(sweep_module.build_worker_environment(3)["XLA_CLIENT_MEM_FRACTION"]) == 0.25
+
+
+@pytest.mark.one_backend
+def test_later_calls_keep_earlier_runs_and_new_data_gets_its_own_tokenizer(tmp_path, monkeypatch):
+    tokenizers = []
+
+    def record_run(out, tokenizer, **flags):
+        tokenizers.append(Path(tokenizer).name)
+        write_jsonl(out / "metrics.jsonl", [])
+        return {"finished": True}
+
+    monkeypatch.setattr(sweep_module, "pretrain", record_run)
+    monkeypatch.setattr(sweep_module, "build_comparison", lambda runs, out: {})
+    data, first, second = tmp_path / "corpus.jsonl", tmp_path / "first", tmp_path / "second"
+    for seeds in ([0, 1], [2]):
+        write_jsonl(data, [{"text": text} for text in generate_stories(60, seed=seeds[0])])
+        sweep(data, first, seeds=seeds, **FLAGS)
+    sweep(data, second, seeds=[3], resume_from=first, **FLAGS)
+    assert tokenizers[0] == tokenizers[1] != tokenizers[2] == tokenizers[3]
+    paths = [f"baseline/seed_{seed}" for seed in (3, 2, 0, 1)]
+    assert list(json.loads((second / "sweep.json").read_text())["runs"]) == paths
+    assert all((second / path / "metrics.jsonl").exists() for path in paths)
+
+
+@pytest.mark.verify
+def test_sweep_separates_closures_and_applies_the_recipe_to_a_given_optimizer(corpus, tmp_path):
+    def make_loss(scale):
+        return lambda y, logits: scale * keras.ops.sparse_categorical_crossentropy(y, logits, True)
+
+    variants = {"weak": {"loss": make_loss(1)}, "strong": {"loss": make_loss(5)}}
+    variants["power"] = {"warmdown_power": 4.0}
+    flags = FLAGS | {"optimizer": kn.MuonAdamW(), "warmup_steps": 0}
+    groups = sweep(corpus, tmp_path / "sweep", variants=variants, **flags)["groups"]
+    assert list(groups) == ["baseline", "weak", "strong", "power"]
+    del flags["jobs"]
+    expected = kn.pretrain(corpus, tmp_path / "run", warmdown_power=4.0, **flags)["val_bpb"]
+    power, baseline = (groups[x]["metrics"]["val_bpb"]["mean"] for x in ("power", "baseline"))
+    assert power == pytest.approx(expected, abs=1e-6) and power != baseline
 
 
 @pytest.mark.verify
@@ -92,7 +131,7 @@ def test_sweep_resumes_and_survives_a_failed_run(corpus, tmp_path):
     first_record = read_jsonl(tmp_path / "first/baseline/seed_0/metrics.jsonl")[0]
     assert read_jsonl(out / "baseline/seed_0/metrics.jsonl")[0] == first_record
     assert run_sweep(out) == result
-    assert [path.name for path in (out / "tokenizers").iterdir()] == ["300"]
+    assert [path.name[:4] for path in (out / "tokenizers").iterdir()] == ["300_"]
     with pytest.raises(ValueError, match=r"Every run failed.*matrix_lr was 0.02"):
         run_sweep(out, matrix_lr=0.1)
     assert len(json.loads((out / "sweep.json").read_text())["runs"]) == 6
@@ -104,13 +143,12 @@ def test_killed_worker_does_not_stop_the_others(tmp_path):
     functions = {
         "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
         "raises": lambda: int("x"),
-        "returns": lambda: print("text", flush=True) or {"pid": os.getpid()},
+        "returns": lambda: print("text", os.getpid(), flush=True),
     }
-    jobs = [sweep_jobs.Job(name, x, tmp_path / name / "log.txt") for name, x in functions.items()]
-    results = {result.name: result for result in sweep_jobs.run_jobs(jobs, 2)}
-    assert "exit code -9" in results["killed"].error
-    assert results["raises"].error.startswith("ValueError: invalid literal")
-    assert results["returns"].summary["pid"] != os.getpid()
+    errors = sweep_module.run_jobs(functions.items(), 2, tmp_path)
+    assert errors.keys() == {"killed", "raises"} and "exit code -9" in errors["killed"]
+    assert errors["raises"].startswith("ValueError: invalid literal")
+    assert str(os.getpid()) not in (tmp_path / "returns/log.txt").read_text().split()
     assert "text" in (tmp_path / "returns/log.txt").read_text()
 
 
@@ -129,5 +167,5 @@ def test_sigterm_waits_for_running_jobs_and_starts_no_more(tmp_path):
 
     functions = terminate_parent, (tmp_path / "started").touch
     with pytest.raises(SystemExit, match="143"):
-        sweep_jobs.run_jobs([sweep_jobs.Job("job", x, tmp_path / "log.txt") for x in functions], 1)
+        sweep_module.run_jobs([("", x) for x in functions], 1, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["saved"]

@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from helpers import REFERENCE_DIRECTORY, build_tiny_lm, generate_stories, write_bundle, write_jsonl
 
 import keras_nanochat as kn
-from keras_nanochat.config.commands.evaluate import EvalSettings
+from keras_nanochat.config.commands.inference import EvalSettings
 from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.evaluation.chat_tasks import ChatTasks, grade_gsm8k
-from keras_nanochat.run_store import report, scores
+from keras_nanochat.run_store import model_loading, report, scores
 
 pytestmark = pytest.mark.one_backend
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
@@ -88,20 +89,25 @@ def test_scores_of_other_conditions_get_their_own_names(tmp_path):
     def build_result(score, examples, partial=False):
         return {"score": score, "standard_error": None, "examples": examples, "partial": partial}
 
-    def store_score(task, result, **flags):
+    def store_score(task, result, data_hash=scores.DEFAULT_DATA, **flags):
         settings = EvalSettings(model=str(tmp_path), tasks=task, **flags)
-        scores.store_scores({task: result}, settings, tmp_path / "model")
+        scores.store_scores({task: result}, {task: data_hash}, settings, tmp_path / "model")
 
     write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "scores": {"core": build_result(0, 99)}}])
+    report.write_run_settings(tmp_path, "pretraining", {"data": "corpus"}, {"keras-nanochat": "1"})
     store_score("core", build_result(1, 9, partial=True))
     store_score("bpb", build_result(2, 32, partial=True))
-    report.write_run_settings(tmp_path, "pretraining", {"data": "corpus"}, {})
     store_score("bpb", build_result(3, 500), data="./corpus")
     store_score("bpb", build_result(8, 500), data="texts/other")
     store_score("bpb", build_result(4, 32, partial=True), split="train")
     store_score("bpb", build_result(5, 32, partial=True))
     store_score("bpb", build_result(6, 800))
     store_score("gsm8k", build_result(7, 8), num_samples=4, temperature=1.0)
+    store_score("bpb", build_result(9, 500), "edited", data="more/other")
+    store_score("mmlu", build_result(10, 8), "first", data="benchmark")
+    store_score("mmlu", build_result(11, 8), "second", data="custom")
+    store_score("mmlu", build_result(12, 8), "first", data="copy")
+    store_score("mmlu", build_result(13, 8))
     stored_scores = json.loads((tmp_path / "scores.json").read_text())
     assert {name: result["score"] for name, result in stored_scores.items()} == {
         "core (n=9)": 1,
@@ -111,6 +117,10 @@ def test_scores_of_other_conditions_get_their_own_names(tmp_path):
         "bpb (n=32)": 5,
         "bpb (n=800)": 6,
         "gsm8k (num_samples=4, temperature=1.0)": 7,
+        "bpb (data=other, data_hash=edited)": 9,
+        "mmlu": 12,
+        "mmlu (data=custom)": 11,
+        "mmlu (data=default)": 13,
     }
 
 
@@ -124,4 +134,35 @@ def test_score_of_unfinished_run_names_its_step(tmp_path, is_speedrun):
     )
     assert results["bpb"]["partial"]
     stored_scores = json.loads((directory / "scores.json").read_text())
-    assert stored_scores == {"bpb (split=train, step=3, data=corpus.jsonl)": results["bpb"]}
+    expected = results["bpb"] | {"data_hash": mock.ANY}
+    assert stored_scores == {"bpb (split=train, step=3, data=corpus.jsonl)": expected}
+
+
+def test_task_on_edited_data_keeps_the_stored_score(lm, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "write_report", lambda directory: None)
+    monkeypatch.setattr(model_loading, "load_for_inference", lambda *arguments: lm)
+    directory = shutil.copytree(RELEASE_DIRECTORY / "pretrain_crop", tmp_path / "run")
+    record = {"question": "?", "choices": {"text": ["a", "b"], "label": ["A", "B"]}}
+    for answer in "ABA":
+        path = write_jsonl(tmp_path / "test.jsonl", [record | {"answerKey": answer}])
+        kn.evaluate(directory, "arc_easy", data=path)
+    stored_scores = report.read_scores(directory)
+    assert list(stored_scores) == ["arc_easy (step=3)", "arc_easy (step=3, data=test.jsonl)"]
+    assert {result["score"] for result in stored_scores.values()} == {0, 1}
+
+
+def test_speedrun_report_leads_with_samples_and_explains_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "_render_charts", lambda records: {"loss": ""})
+    stored = REFERENCE_DIRECTORY / "release_0.3.0" / "speedrun" / "speedrun.json"
+    speedrun = json.loads(stored.read_text()) | {"replies": {"Hello!": "Hi <b>"}}
+    stages = {tmp_path / "base": ("pretraining", 1.479), tmp_path: ("fine-tuning", 2.621)}
+    for directory, (stage, value) in stages.items():
+        write_jsonl(directory / "metrics.jsonl", [{"step": 1, "val_bpb": value}])
+        report.write_run_settings(directory, stage, {"run": "dummy", "seed": 7}, {})
+    for samples in ({}, {"base_samples": {"Once": " upon a time"}}):
+        (tmp_path / "speedrun.json").write_text(json.dumps(speedrun | samples))
+        report.write_report(tmp_path)
+    body = (tmp_path / "report.html").read_text().partition("<body>")[2]
+    texts = ("Hi &lt;b&gt;", " upon a time", "1.479", "2.621", "cannot be compared", "<dt>seed<")
+    assert sorted(texts, key=body.index) == list(texts)
+    assert not any(text in body for text in ("{", "dummy", "<dt>conversations<"))

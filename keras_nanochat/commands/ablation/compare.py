@@ -1,28 +1,35 @@
 """The `compare` command: the settings, final metrics and curves of several runs."""
 
+import math
 import os
 import statistics
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_nanochat.commands.ablation import page
-from keras_nanochat.commands.ablation import statistics as compare_statistics
-from keras_nanochat.commands.ablation.compare_runs import (
-    Group,
-    find_differences,
-    group_runs,
-    iterate_runs,
-)
+import numpy as np
+from scipy import stats
+
+from keras_nanochat.commands.ablation import compare_runs, page
+from keras_nanochat.commands.ablation.compare_runs import Group, Run, list_changes
 from keras_nanochat.config.commands.experiments import CompareSettings
 
 DEFAULT_METRICS = ("val_bpb", "val_reward", "loss")
 COST_METRICS = ("parameters", "steps", "flops", "seconds")
 LOWER_IS_BETTER = ("val_bpb", "loss", *COST_METRICS)
 # Runs that differ in one of these measure their metrics on other examples.
-EVALUATION_SETTINGS = """stage data val_data task_data text_column eval_tokens eval_examples
-eval_samples core_data core_metric_max_per_task chatcore_max_cat chatcore_max_sample"""
-LOSS_SETTINGS = ("tokenizer", "loss", "packing")  # These change what the training loss measures.
+EVALUATION_SETTINGS = (
+    *("data", "problems", "validation data", "val_data", "task_data", "core_data", "text_column"),
+    *("eval_tokens", "eval_examples", "eval_samples"),
+    *("core_metric_max_per_task", "chatcore_max_cat", "chatcore_max_sample"),
+)
+# These change what one metric measures.
+METRIC_SETTINGS = {
+    "loss": ("tokenizer", "packing", "loss code", "loss argument", "reward code"),
+    **dict.fromkeys(("reward", "val_reward", "pass@1"), ("reward code",)),
+}
+CONFIDENCE = 0.95
 FLOPS_TOLERANCE = 0.02
 MIN_FLOPS_RANGE = 1.5  # A scaling law needs at least this ratio of the largest to the smallest run.
 
@@ -61,10 +68,16 @@ def compare(
     directories = tuple(Path(path).expanduser() for path in paths)
     settings = CompareSettings(runs=directories, out=Path(out).expanduser(), metric=metric)
     page.check_page_path(settings.out)
-    unique_runs = {x.directory.resolve(): x for path in directories for x in iterate_runs(path)}
-    if not (groups := group_runs(list(unique_runs.values()))):
+    stored_runs = (run for path in directories for run in compare_runs.iterate_runs(path))
+    unique_runs = {run.directory.resolve(): run for run in stored_runs}
+    return build_comparison(list(unique_runs.values()), settings.out, metric)
+
+
+def build_comparison(runs: Sequence[Run], out: Path, metric: str | None = None) -> dict[str, Any]:
+    """Implements `compare` for runs that have been read."""
+    if not (groups := compare_runs.group_runs(runs)):
         raise ValueError("No run has completed a step yet, so there is nothing to compare.")
-    changed = {k: None for x in groups for k in find_differences(x.settings, groups[0].settings)}
+    changed = dict.fromkeys(k for x in groups[1:] for k in list_changes(x.runs[0], runs[0]))
     summaries = {group.name: _summarize_group(group, list(changed)) for group in groups}
     available = dict.fromkeys(name for x in summaries.values() for name in x["metrics"])
     metric = metric or next(name for name in DEFAULT_METRICS if name in available)
@@ -77,25 +90,22 @@ def compare(
         "metric": metric,
         "groups": summaries,
         "scaling_laws": _fit_scaling_laws(groups),
-        "page": str(settings.out),
+        "page": str(out),
     }
-    page.write_page(settings.out, result, groups)
+    page.write_page(out, result, groups)
     return result
 
 
 def _summarize_group(group: Group, setting_names: Sequence[str]) -> dict[str, Any]:
     metrics = {}
     for name in dict.fromkeys(name for run in group.runs for name in run.compute_final_metrics()):
-        values = group.compute_seed_values(name).values()
-        standard_error = compare_statistics.compute_standard_error(values)
+        values = list(group.compute_seed_values(name).values())
+        standard_error = float(stats.sem(values)) if len(values) > 1 else None
         metrics[name] = {"mean": statistics.fmean(values), "standard_error": standard_error}
-    settings = {name: group.settings.get(name) for name in setting_names}
-    if "data" in settings:
-        settings["data"] = f"{group.runs[0].data_path} ({str(settings['data'])[:8]})"
     return {
         "runs": [str(run.directory) for run in group.runs],
-        "seeds": sorted({run.seed for run in group.runs}),
-        "settings": settings,
+        "seeds": sorted({run.flags["seed"] for run in group.runs}),
+        "settings": {name: group.runs[0].get_setting(name) for name in setting_names},
         "metrics": metrics,
     }
 
@@ -107,31 +117,36 @@ def _select_baseline(group: Group, groups: Sequence[Group]) -> Group:
     return candidates[0] if baseline is group else baseline
 
 
-def _compute_mean(group: Group, metric: str) -> float | None:
-    values = group.compute_seed_values(metric).values()
-    return statistics.fmean(values) if values else None
-
-
-def _list_obstacles(group: Group, baseline: Group, metric: str) -> list[str]:
+def _list_comparability_errors(group: Group, baseline: Group, metric: str) -> list[str]:
     """Returns the reasons why `metric` cannot be compared between the groups."""
-    names = [*EVALUATION_SETTINGS.split(), *LOSS_SETTINGS * (metric == "loss")]
-    changed = [x for x in find_differences(group.settings, baseline.settings) if x in names]
-    reasons = [f"{name} differs" for name in (["stage"] if "stage" in changed else changed)]
+    changed = list_changes(group.runs[0], baseline.runs[0])
+    if "stage" in changed:
+        return ["stage differs"]
+    names = EVALUATION_SETTINGS + METRIC_SETTINGS.get(metric, ())
+    reasons = [f"{name} differs" for name in changed if name in names]
     if not (group.settings["finished"] and baseline.settings["finished"]):
         reasons.append("a run is unfinished")
-    if any(_compute_mean(x, metric) is None for x in (group, baseline)):
+    if any(x.compute_mean(metric) is None for x in (group, baseline)):
         reasons.append(f"a run has no {metric}")
     return reasons
 
 
-def _list_caveats(group: Group, baseline: Group) -> list[str]:
+def _list_confounders(group: Group, baseline: Group) -> list[str]:
     """Returns the differences that may explain a result, other than the changed settings."""
     notes, runs = [], [*group.runs, *baseline.runs]
-    flops, baseline_flops = (_compute_mean(x, "flops") for x in (group, baseline))
+    flops, baseline_flops = (x.compute_mean("flops") for x in (group, baseline))
     if flops and baseline_flops and abs(flops / baseline_flops - 1) > FLOPS_TOLERANCE:
         notes.append(f"it used {flops / baseline_flops:.3g}x the FLOPs")
-    if {"tokenizer", "max_seq_len"} & set(find_differences(group.settings, baseline.settings)):
+    changed = set(list_changes(group.runs[0], baseline.runs[0]))
+    if {"tokenizer", "max_seq_len"} & changed:
         notes.append("the validation text was split into other sequences")
+    if "model" in changed:
+        notes.append("it started from another model")
+    if group.settings["total steps"] or baseline.settings["total steps"]:
+        notes.append("finish_in shortened a schedule")
+    has_hashes = all("validation data" in run.settings for run in runs)
+    if not has_hashes and len({run.flags["data"] for run in runs}) > 1:
+        notes.append("an older run has no hash of its validation data, which may differ")
     if len({run.hardware for run in runs}) > 1:
         notes.append("seconds are not comparable, because the hardware differs")
     elif any(run.shared_device for run in runs):
@@ -139,40 +154,56 @@ def _list_caveats(group: Group, baseline: Group) -> list[str]:
     return notes
 
 
+def estimate_difference(values: dict[int, float], baseline: dict[int, float]) -> dict[str, Any]:
+    """Returns `values - baseline`, both given by seed, with the `margin` of its t interval.
+
+    With two or more seeds in common, it uses their differences, in which the effect of a seed on
+    both runs cancels. Otherwise it treats the groups as independent samples of equal variance.
+    """
+    seeds = [seed for seed in values if seed in baseline]
+    is_paired = len(seeds) > 1
+    samples = [[x[seed] for seed in (seeds if is_paired else x)] for x in (values, baseline)]
+    mean = statistics.fmean(samples[0]) - statistics.fmean(samples[1])
+    result = {"difference": mean, "paired_seeds": len(seeds) if is_paired else 0}
+    if len(values) == len(baseline) == 1:
+        return result | {"standard_error": None, "margin": None}
+    with warnings.catch_warnings(action="ignore"):  # scipy warns of a variance of zero.
+        test = stats.ttest_rel(*samples) if is_paired else stats.ttest_ind(*samples)
+        margin = float(test.confidence_interval(CONFIDENCE).high - mean)
+    quantile = float(stats.t.ppf((1 + CONFIDENCE) / 2, test.df))
+    return result | {"standard_error": margin / quantile, "margin": margin}
+
+
 def _compare_groups(group: Group, baseline: Group, metric: str) -> dict[str, Any]:
-    if reasons := _list_obstacles(group, baseline, metric):
+    if reasons := _list_comparability_errors(group, baseline, metric):
         return {"baseline": baseline.name, "verdict": "not comparable", "notes": reasons}
-    values = (x.compute_seed_values(metric) for x in (group, baseline))
-    difference = compare_statistics.estimate_difference(*values)
-    if difference.margin is None:
+    estimate = estimate_difference(*(x.compute_seed_values(metric) for x in (group, baseline)))
+    if estimate["margin"] is None:
         verdict = "noise unknown: run more seeds"
-    elif abs(difference.mean) <= difference.margin:
+    elif abs(estimate["difference"]) <= estimate["margin"]:
         verdict = "within noise"
     else:
-        verdict = "better" if (difference.mean < 0) == (metric in LOWER_IS_BETTER) else "worse"
-    return {
-        "baseline": baseline.name,
-        "verdict": verdict,
-        "notes": _list_caveats(group, baseline),
-        "difference": difference.mean,
-        "standard_error": difference.standard_error,
-        "margin": difference.margin,
-        "paired_seeds": difference.paired_seeds,
-    }
+        is_lower = estimate["difference"] < 0
+        verdict = "better" if is_lower == (metric in LOWER_IS_BETTER) else "worse"
+    notes = _list_confounders(group, baseline)
+    return {"baseline": baseline.name, "verdict": verdict, "notes": notes, **estimate}
 
 
 def _fit_scaling_laws(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """Fits validation bits per byte against FLOPs, for each set of groups that vary only depth."""
     series: dict[str, list[tuple[float, float, str]]] = {}
     for group in groups:
-        flops, value = _compute_mean(group, "flops"), _compute_mean(group, "val_bpb")
+        flops, value = group.compute_mean("flops"), group.compute_mean("val_bpb")
         if flops and value and group.settings["finished"]:
-            key = repr(sorted((k, v) for k, v in group.settings.items() if k != "depth"))
-            series.setdefault(key, []).append((flops, value, group.name))
+            matches = (x for x in groups if list_changes(group.runs[0], x.runs[0]) == ["depth"])
+            first = min([group, *matches], key=groups.index)
+            series.setdefault(first.name, []).append((flops, value, group.name))
     laws = []
     for points in series.values():
         flop_counts, values, names = zip(*sorted(points), strict=True)
         if flop_counts[-1] >= MIN_FLOPS_RANGE * flop_counts[0]:
-            law = compare_statistics.fit_power_law(flop_counts, values)
-            laws.append({"groups": list(names), **law._asdict()})
+            line = stats.linregress(np.log(flop_counts), np.log(values))
+            law = {"coefficient": math.exp(line.intercept), "exponent": float(line.slope)}
+            standard_error = float(line.stderr) if len(names) > 2 else None
+            laws.append({"groups": list(names), **law, "exponent_standard_error": standard_error})
     return laws

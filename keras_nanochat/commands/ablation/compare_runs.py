@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,20 +11,22 @@ from typing import Any
 import numpy as np
 
 from keras_nanochat.callbacks.metrics import METRIC_TITLES
-from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
-from keras_nanochat.config.commands.pretrain import PretrainSettings
-from keras_nanochat.formats.keras_preset import VOCABULARY_FILE, wrap_read_errors
-from keras_nanochat.run_store import layout, report
-from keras_nanochat.run_store.layout import TRAINING_FILE
+from keras_nanochat.formats.keras_preset import wrap_read_errors
+from keras_nanochat.run_store import fingerprint, layout, report
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 MANIFEST_FILE, MANIFEST_VERSION = "sweep.json", 1
-# These do not change a run's result, or follow from settings that do.
-IGNORED_SETTINGS = """out seed run tensorboard profile save_interval save_every time_limit scratch
-resume_from coordinator process_id parameters batch_tokens sample_every core_metric_every
-eval_every chatcore_every"""
-STAGE_SETTINGS = {cls.stage: cls for cls in (PretrainSettings, SFTSettings, RLSettings)}
+# These do not change a run's result, or do so only through a value in its fingerprint.
+IGNORED_FLAGS = {
+    *("out", "scratch", "resume_from", "save_interval", "save_every", "time_limit", "finish_in"),
+    *("run", "tensorboard", "profile", "coordinator", "process_id"),
+    *("sample_every", "eval_every", "core_metric_every", "chatcore_every"),
+    *("data", "model", "model_step", "tokenizer", "vocab_size"),
+}
+# The fingerprint's keys that are shown, besides flags and code hashes. The rest follow from these.
+INPUT_KEYS = ("stage", "data", "problems", "validation data", "tokenizer", "model")
+CODE_SUFFIXES = (" code", " argument")  # Release 0.3.0 used the second.
 NOISY_METRICS = ("loss", "reward")  # measured on one batch, so averaged over the last steps
 FINAL_STEP_FRACTION = 0.1
 COMPILATION_FACTOR = 10  # A step this many times slower than the median included a compilation.
@@ -32,40 +35,56 @@ MAX_NAMED_SETTINGS = 3
 
 @dataclasses.dataclass
 class Run:
-    """What a run directory holds. `settings` has hashes in place of the paths of its inputs."""
+    """What a run directory holds.
+
+    Attributes:
+        settings: The fingerprint without the seed, and the flags of execution and evaluation.
+        flags: The stored flags, in which inputs are paths, and the sizes that follow from them.
+        configuration: The name of its configuration, if it is in a sweep.
+    """
 
     directory: Path
-    seed: int
     settings: dict[str, Any]
+    flags: dict[str, Any]
     records: list[dict[str, Any]]
     hardware: str
-    parameters: int | None
-    batch_tokens: int | None
-    data_path: str
-    configuration: str | None = None  # its name in a sweep
+    configuration: str | None = None
     shared_device: bool = False
 
-    def compute_seconds(self) -> np.ndarray | None:
+    def _get_step_seconds(self, record: dict[str, Any]) -> float:
+        if "step_seconds" in record:
+            return record["step_seconds"]
+        # Older releases stored only the speed, which for `rl` counts the generated tokens.
+        token_count = self.flags.get("batch_tokens") or self.flags.get("total_batch_size", 0)
+        if "reply_tokens" in record:
+            sample_count = self.flags["examples_per_step"] * self.flags["num_samples"]
+            token_count = record["reply_tokens"] * sample_count
+        return max(token_count, 0) / record["tokens_per_second"]
+
+    def compute_seconds(self) -> np.ndarray:
         """Returns the training time up to each step, without compilation and evaluation."""
-        if not self.batch_tokens:
-            return None
-        speeds = np.array([record["tokens_per_second"] for record in self.records])
-        median = report.compute_median_speeds(self.records)["tokens_per_second"]
-        is_compilation = (speeds * COMPILATION_FACTOR < median) | (np.arange(len(speeds)) == 0)
-        return np.cumsum(self.batch_tokens / np.where(is_compilation, median, speeds))
+        seconds = np.array([self._get_step_seconds(record) for record in self.records])
+        median = statistics.median_low(seconds)
+        seconds[0] = median
+        return np.cumsum(np.where(seconds > COMPILATION_FACTOR * median, median, seconds))
+
+    def get_setting(self, name: str) -> object:
+        """Returns the value to show for a name from `list_changes`. An input has its path too."""
+        value = self.settings.get(f"{name} identity") or self.settings.get(name)
+        has_path = name in ("data", "model", "tokenizer") and self.flags.get(name)
+        return f"{self.flags[name]} ({value})" if has_path else value
 
     def compute_final_metrics(self) -> dict[str, float]:
         """Returns the last value of each evaluation metric, and the run's cost."""
-        last = {name: value for record in self.records for name, value in record.items()}
+        last = report.merge_records(self.records)
         metrics = {name: last[name] for name in METRIC_TITLES if name in last}
         final_records = self.records[-max(1, round(FINAL_STEP_FRACTION * len(self.records))) :]
         for name in NOISY_METRICS:
             if values := [record[name] for record in final_records if name in record]:
                 metrics[name] = statistics.fmean(values)
-        seconds = self.compute_seconds()
-        costs = {"parameters": self.parameters, "steps": last["step"], "flops": last.get("flops")}
-        costs["seconds"] = None if seconds is None else float(seconds[-1])
-        return metrics | {name: value for name, value in costs.items() if value is not None}
+        costs = {"parameters": self.flags.get("parameters"), "steps": last["step"]}
+        costs |= {"flops": last.get("flops"), "seconds": float(self.compute_seconds()[-1])}
+        return metrics | {name: value for name, value in costs.items() if value}
 
 
 @dataclasses.dataclass
@@ -73,20 +92,28 @@ class Group:
     """Runs that have the same settings."""
 
     name: str
-    settings: dict[str, Any]
     runs: list[Run]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    def compute_mean(self, metric: str) -> float | None:
+        """Returns the mean of the final `metric` over the seeds, if the runs have it."""
+        values = self.compute_seed_values(metric).values()
+        return statistics.fmean(values) if values else None
 
     def compute_seed_values(self, metric: str) -> dict[int, float]:
         """Returns the final `metric` by seed. Repeats of one seed are averaged."""
         values: dict[int, list[float]] = {}
         for run in self.runs:
             if (value := run.compute_final_metrics().get(metric)) is not None:
-                values.setdefault(run.seed, []).append(value)
+                values.setdefault(run.flags["seed"], []).append(value)
         return {seed: statistics.fmean(repeats) for seed, repeats in values.items()}
 
 
 def read_manifest(directory: Path) -> dict[str, dict[str, Any]]:
-    """Returns a sweep's runs by relative path, or {} if `directory` is not a sweep's."""
+    """Returns all of a sweep's runs by relative path, or {} if `directory` is not a sweep's."""
     if not (path := directory / MANIFEST_FILE).exists():
         return {}
     try:
@@ -96,52 +123,37 @@ def read_manifest(directory: Path) -> dict[str, dict[str, Any]]:
         raise ValueError(f"{path} was not written by `sweep`. Use another directory.") from None
     if version > MANIFEST_VERSION:
         raise ValueError(f"{path} is in format {version}. Upgrade keras_nanochat.")
-    return runs
-
-
-def _read_resume_config(directory: Path) -> dict[str, Any]:
-    if (path := directory / "model" / TRAINING_FILE).exists():
-        return json.loads(path.read_bytes())
-    checkpoint = layout.find_latest_checkpoint([directory / "checkpoints"])
-    return layout.read_marker(checkpoint)["settings"] if checkpoint else {}
+    # Release 0.3.0 listed only the runs of the latest call.
+    paths = (path.relative_to(directory).as_posix() for path in sorted(directory.glob("*/seed_*")))
+    return runs | {path: {} for path in paths if path not in runs and path[-1].isdigit()}
 
 
 def _read_run(directory: Path, records: list[dict[str, Any]]) -> Run:
-    stored = json.loads((directory / report.SETTINGS_FILE).read_bytes())
-    flags, versions, config = stored["settings"], stored["versions"], _read_resume_config(directory)
-    # A run that is older than a flag had its default.
-    fields = dataclasses.fields(STAGE_SETTINGS[stored["stage"]])
-    settings = {f.name: f.default for f in fields if f.default is not dataclasses.MISSING} | flags
-    settings |= {"stage": stored["stage"], "finished": (directory / "model").exists()}
-    settings["data"] = config.get("data identity") or config.get("data") or flags.get("data")
-    settings["dtype"] = config.get("precision") or settings["dtype"]
-    for key, value in config.items():
-        if key.endswith(" argument"):  # the hash of a Python object, such as a loss
-            settings[key.removesuffix(" argument")] = value
-        elif key.startswith("backbone code") and settings["backbone"]:
-            settings["backbone"] += f" ({value[:8]})"
-    if (path := directory / VOCABULARY_FILE).exists():
-        settings["tokenizer"] = compute_fingerprint([vocabulary := path.read_bytes()])[:8]
-        settings["tokenizer"] += f" ({len(vocabulary.splitlines()):,} ordinary tokens)"
-        settings.pop("vocab_size", None)
-    return Run(
-        directory,
-        flags["seed"],
-        {k: v for k, v in settings.items() if k not in IGNORED_SETTINGS.split()},
-        records,
-        hardware=f"{versions.get('backend')} on {versions.get('devices')}",
-        parameters=flags.get("parameters"),
-        batch_tokens=flags.get("batch_tokens") or max(0, flags.get("total_batch_size", 0)),
-        data_path=str(flags.get("data")),
-    )
+    stored = json.loads((directory / layout.SETTINGS_FILE).read_bytes())
+    defaults, versions = report.get_default_flags(stored["stage"]), stored["versions"]
+    flags = defaults | stored["settings"]  # A run that is older than a flag had its default.
+    settings = fingerprint.read_fingerprint(directory)
+    settings |= {name: flags[name] for name in defaults if name not in IGNORED_FLAGS}
+    settings |= {"stage": stored["stage"], "finished": layout.is_finished(directory)}
+    settings["dtype"] = settings.get("precision") or settings["dtype"]
+    # The steps of `sft` depend on the seed, so they are a setting only if `finish_in` cut them.
+    planned_steps = settings.get("updates", math.inf if flags["finish_in"] else 0)
+    is_shortened = settings["finished"] and records[-1]["step"] < planned_steps
+    settings["total steps"] = records[-1]["step"] if is_shortened else None
+    if (path := directory / layout.VOCABULARY_FILE).exists():  # Older runs may lack its hash.
+        settings["tokenizer"] = compute_fingerprint([path.read_bytes()])
+    for name in ("seed", "updates", "optimizer schedule", "vocab_size", "given tokenizer identity"):
+        settings.pop(name, None)
+    hardware = f"{versions.get('backend')} on {versions.get('devices')}"
+    return Run(directory, settings, flags, records, hardware)
 
 
 def iterate_runs(directory: Path) -> Iterator[Run]:
     """Yields the run in `directory`, or a sweep's runs that have started."""
     manifest = read_manifest(directory)
-    if not manifest and not (directory / report.SETTINGS_FILE).exists():
+    if not manifest and not (directory / layout.SETTINGS_FILE).exists():
         raise FileNotFoundError(
-            f"{directory} is not a run or a sweep: it has no {report.SETTINGS_FILE} or "
+            f"{directory} is not a run or a sweep: it has no {layout.SETTINGS_FILE} or "
             f"{MANIFEST_FILE}. Pass the `out` of pretrain, sft, rl or sweep."
         )
     for path, entry in (manifest or {"": {}}).items():
@@ -156,24 +168,35 @@ def iterate_runs(directory: Path) -> Iterator[Run]:
             logger.warning(f"{directory} has not completed a step, so it is left out.")
 
 
-def find_differences(settings: dict[str, Any], others: dict[str, Any]) -> list[str]:
-    """Returns the names of the settings whose values differ."""
-    return [name for name in settings | others if settings.get(name) != others.get(name)]
+def list_changes(run: Run, baseline: Run) -> list[str]:
+    """Returns the flags, inputs and code that differ, or else any other values that do."""
+    keys = fingerprint.find_differences(run.settings, baseline.settings)
+    names = list(dict.fromkeys(key.removesuffix(" identity") for key in keys if key != "finished"))
+    causes = [x for x in names if x in run.flags or x in INPUT_KEYS or x.endswith(CODE_SUFFIXES)]
+    return causes or names
+
+
+def _is_replicate(run: Run, other: Run) -> bool:
+    """Returns whether the runs differ at most in their seed. Named configurations never merge."""
+    names = {run.configuration, other.configuration} - {None}
+    return len(names) < 2 and not fingerprint.find_differences(run.settings, other.settings)
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Groups runs by their settings, in the order of their first appearance."""
     groups: list[Group] = []
     for run in runs:
-        if group := next((x for x in groups if x.settings == run.settings), None):
+        if group := next((g for g in groups if all(_is_replicate(run, x) for x in g.runs)), None):
             group.runs.append(run)
             continue
-        changed = [x for x in find_differences(run.settings, runs[0].settings) if x != "finished"]
-        name = ", ".join(f"{key}={run.settings.get(key)}" for key in changed) or "baseline"
-        if len(changed) > MAX_NAMED_SETTINGS or {"data", "tokenizer"} & set(changed):
+        changes = list_changes(run, runs[0]) if groups else []
+        name = ", ".join(f"{key}={run.get_setting(key)}" for key in changes) or "baseline"
+        if len(changes) > MAX_NAMED_SETTINGS or set(changes) & set(INPUT_KEYS):
             name = run.directory.resolve().name
-        name = (run.configuration or name) + " (unfinished)" * (not run.settings["finished"])
+        name = run.configuration or name
+        if not run.settings["finished"]:
+            name += " (unfinished)"
         if any(group.name == name for group in groups):
             name = f"{name} in {run.directory}"
-        groups.append(Group(name, run.settings, [run]))
+        groups.append(Group(name, [run]))
     return groups

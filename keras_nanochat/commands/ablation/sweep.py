@@ -5,9 +5,10 @@ import functools
 import json
 import math
 import os
-import shutil
+import signal
+import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,26 @@ import filelock
 import keras
 
 from keras_nanochat.commands.ablation import compare_runs, page
-from keras_nanochat.commands.ablation.compare import compare
-from keras_nanochat.commands.ablation.jobs import Job, run_jobs
+from keras_nanochat.commands.ablation.compare import build_comparison
+from keras_nanochat.commands.plan import JAX_GPU_POOL_FRACTION, POOL_FRACTION_VARIABLES
 from keras_nanochat.commands.pretrain import pretrain
 from keras_nanochat.commands.tokenizer import train_tokenizer
-from keras_nanochat.config.commands.data import TokenizerSettings
+from keras_nanochat.config.commands import experiments
 from keras_nanochat.config.commands.experiments import PYTHON_ARGUMENTS, Flags, SweepSettings
 from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
 from keras_nanochat.data.discovery.resolve import DataSource, is_table, resolve_source
-from keras_nanochat.utils.files import delete_path, write_atomically
+from keras_nanochat.run_store import fingerprint, layout, report
+from keras_nanochat.trainer.dispatcher import defer_signal
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
+from keras_nanochat.utils.processes import POLL_SECONDS, Worker
 
 PAGE_FILE, LOG_FILE = "comparison.html", "log.txt"
 TOKENIZER_DIRECTORY = "tokenizers"
+
+type Job = tuple[str, Callable[[], object]]  # Its name is the relative path of its directory.
 
 
 def sweep(
@@ -41,6 +48,7 @@ def sweep(
     """Pretrains every configuration with every seed and compares them, as `sweep` does.
 
     Finished runs are kept, and stopped ones are resumed. A failed run does not stop the others.
+    The comparison includes the runs of earlier calls.
 
     Args:
         data: The corpus, as for `pretrain`.
@@ -69,48 +77,40 @@ def sweep(
     settings = SweepSettings(data=source, out=Path(out).expanduser(), **flags)
     limit = math.inf if settings.time_limit is None else parse_duration(settings.time_limit)
     deadline = time.monotonic() + limit
-    configurations = {
-        name: settings.get_base_flags() | arguments | changes
-        for name, changes in settings.list_configurations().items()
-    }
     # Seeds come last, so that a sweep that stops early has complete pairs.
     runs = {
-        f"{name}/seed_{seed}": (name, seed)
+        f"{name}/seed_{seed}": settings.get_base_flags() | arguments | changes | {"seed": seed}
         for seed in settings.seeds or [settings.seed]
-        for name in configurations
+        for name, changes in settings.list_configurations().items()
     }
     page.check_page_path(settings.out / PAGE_FILE)
     with _lock_sweep(settings.out):
-        if settings.resume_from:
-            _copy_earlier_sweep(Path(settings.resume_from).expanduser(), settings.out)
-        _write_manifest(settings, list(runs))
-        _share_tokenizers(list(configurations.values()), settings)
+        _update_manifest(settings, list(runs))
+        _share_tokenizers(runs, settings)
 
         def iterate_jobs() -> Iterator[Job]:
-            for index, (path, (name, seed)) in enumerate(runs.items(), 1):
+            for index, (path, run_flags) in enumerate(runs.items(), 1):
                 remaining_seconds = max(0.0, deadline - time.monotonic())
                 if index > 1 and not remaining_seconds:
                     return
                 logger.info(f"Run {index} of {len(runs)}: {path}")
-                run_flags = _build_run_flags(configurations[name], path, remaining_seconds)
-                run_flags["seed"] = seed
-                function = functools.partial(_run_pretraining, **run_flags)
-                yield Job(path, function, settings.out / path / LOG_FILE)
+                run_flags = _build_run_flags(run_flags, path, remaining_seconds)
+                yield path, functools.partial(pretrain, **run_flags)
 
-        results = run_jobs(iterate_jobs(), settings.jobs)
-    failed = {result.name: result.error for result in results if result.error}
-    summaries = {result.name: result.summary for result in results if result.summary}
-    if not summaries:
+        failed = run_jobs(iterate_jobs(), settings.jobs, settings.out)
+    if len(failed) == len(runs):
         raise ValueError(f"Every run failed. The first error was {next(iter(failed.values()))}")
-    finished_count = sum(summary["finished"] for summary in summaries.values())
+    finished_count = sum(layout.is_finished(settings.out / path) for path in runs.keys() - failed)
     if finished_count + len(failed) < len(runs):
         logger.info(
             f"{finished_count} of {len(runs)} runs are finished. Repeat the call to resume."
         )
     # The directory of a failed run may hold the results of other settings.
-    _write_manifest(settings, [path for path in runs if path not in failed])
+    failed_directories = [settings.out / path for path in failed]
+    stored_runs = compare_runs.iterate_runs(settings.out)
+    valid_runs = [run for run in stored_runs if run.directory not in failed_directories]
     status = {"finished": finished_count == len(runs), "failed": failed, "ok": not failed}
-    return compare(settings.out, out=settings.out / PAGE_FILE) | status
+    return build_comparison(valid_runs, settings.out / PAGE_FILE) | status
 
 
 @contextlib.contextmanager
@@ -125,66 +125,55 @@ def _lock_sweep(directory: Path) -> Iterator[None]:
         yield
 
 
-def _write_manifest(settings: SweepSettings, paths: Sequence[str]) -> None:
-    """Lists the runs for `compare`, each with whether it has trained beside other runs."""
-    stored = compare_runs.read_manifest(settings.out)
-    runs = {}
+def _update_manifest(settings: SweepSettings, paths: list[str]) -> None:
+    """Lists `paths` and then the earlier runs, after copying those that only `resume_from` has."""
+    stored_runs, source_runs = compare_runs.read_manifest(settings.out), {}
+    if settings.resume_from:
+        source = Path(settings.resume_from).expanduser()
+        if not (source_runs := compare_runs.read_manifest(source)):
+            raise FileNotFoundError(f"resume_from={source} holds no sweep. Pass a sweep's `out`.")
+        tokenizers = [str(x.relative_to(source)) for x in source.glob(f"{TOKENIZER_DIRECTORY}/*")]
+        layout.copy_entries(source, settings.out, [*tokenizers, *source_runs])
+    runs: dict[str, Any] = {path: {} for path in paths} | source_runs | stored_runs
     for path in paths:
-        will_share_device = settings.jobs > 1 and not (settings.out / path / "model").exists()
-        was_shared = stored.get(path, {}).get("shared_device", False)
-        runs[path] = {"shared_device": was_shared or will_share_device}
+        if settings.jobs > 1 and not layout.is_finished(settings.out / path):
+            runs[path] = {"shared_device": True}
     manifest = {"format_version": compare_runs.MANIFEST_VERSION, "runs": runs}
-    with write_atomically(settings.out / compare_runs.MANIFEST_FILE) as temporary_path:
-        temporary_path.write_text(json.dumps(manifest, indent=2))
+    report.write_text(settings.out / compare_runs.MANIFEST_FILE, json.dumps(manifest, indent=2))
 
 
-def _copy_earlier_sweep(source: Path, destination: Path) -> None:
-    """Copies the runs and tokenizers of `source` that `destination` lacks."""
-    if not (manifest := compare_runs.read_manifest(source)):
-        raise FileNotFoundError(f"resume_from={source} holds no sweep. Pass a sweep's directory.")
-    for path in (TOKENIZER_DIRECTORY, *manifest):
-        if (source / path).exists() and not (target := destination / path).exists():
-            delete_path(partial_path := target.with_name(f"{target.name}.partial"))
-            # `copyfile` and `chmod` make the copy writable, which a Kaggle input is not.
-            shutil.copytree(source / path, partial_path, copy_function=shutil.copyfile)
-            for directory, _, _ in partial_path.walk():
-                directory.chmod(directory.stat().st_mode | 0o200)
-            partial_path.rename(target)
-    if not (destination / compare_runs.MANIFEST_FILE).exists():
-        shutil.copyfile(*(x / compare_runs.MANIFEST_FILE for x in (source, destination)))
+def _share_tokenizers(runs: Mapping[str, Flags], settings: SweepSettings) -> None:
+    """Sets each run's tokenizer: the one that it started with, or one of its corpus and size."""
 
-
-def _share_tokenizers(configurations: Sequence[Flags], settings: SweepSettings) -> None:
-    """Trains one tokenizer for each corpus and vocabulary size, and sets it in the flags."""
-    for flags in configurations:
-        if flags["tokenizer"] or flags["model"]:
-            continue
-        name = str(vocab_size := flags["vocab_size"] or TokenizerSettings.vocab_size)
-        corpus = flags["data"], flags["text_column"]
-        if corpus != (settings.data, settings.text_column):
-            name += f"_{compute_fingerprint([repr(corpus).encode()])}"
+    @functools.cache
+    def get_tokenizer(data: str, text_column: str | None, vocab_size: int) -> Path:
+        corpus = compute_corpus_identity(load_split(find_corpus_splits(data, text_column), "train"))
+        name = f"{vocab_size}_{compute_fingerprint([corpus.encode()])}"
         directory = settings.out / TOKENIZER_DIRECTORY / name
         if not (directory / "tokenizer.json").exists():
-            options = {"text_column": flags["text_column"], "vocab_size": vocab_size}
-            function = functools.partial(train_tokenizer, flags["data"], directory, **options)
-            job = Job("Training the tokenizer", function, directory / LOG_FILE)
-            if error := run_jobs([job], min(settings.jobs, 1))[0].error:
-                raise ValueError(f"The sweep's tokenizer could not be trained. {error}")
+            options = {"text_column": text_column, "vocab_size": vocab_size}
+            function = functools.partial(train_tokenizer, data, directory, **options)
+            if errors := run_jobs([(name, function)], min(settings.jobs, 1), directory.parent):
+                raise ValueError(f"The sweep's tokenizer could not be trained. {errors[name]}")
+        return directory
+
+    for path, flags in runs.items():
+        if flags["tokenizer"] or flags["model"]:
+            continue
+        vocab_size = experiments.build_pretrain_settings(flags).build_architecture().vocabulary_size
+        stored = report.read_json(settings.out / path / layout.SETTINGS_FILE).get("settings", {})
+        name = Path(stored.get("tokenizer", "")).name
+        directory = settings.out / TOKENIZER_DIRECTORY / name
+        # `pretrain` rejects a saved run whose corpus has changed.
+        is_saved = directory.exists() and fingerprint.read_fingerprint(settings.out / path)
+        if not (is_saved and name.partition("_")[0] == str(vocab_size)):
+            directory = get_tokenizer(flags["data"], flags["text_column"], vocab_size)
         flags |= {"tokenizer": str(directory), "vocab_size": None}
-
-
-def _run_pretraining(
-    optimizer: tuple[type[keras.Optimizer], Flags] | None = None, **flags: Any
-) -> dict[str, Any]:
-    """Calls `pretrain` with a new optimizer, given as its class and config."""
-    return pretrain(**flags, optimizer=optimizer and optimizer[0].from_config(optimizer[1]))
 
 
 def _build_run_flags(flags: Flags, path: str, remaining_seconds: float) -> Flags:
     """Returns the arguments of `pretrain` for the run at `path` within the sweep."""
     run_flags = flags | {"out": flags["out"] / path, "resume_from": None}
-    if optimizer := flags.get("optimizer"):  # An instance holds the state of one run.
-        run_flags["optimizer"] = type(optimizer), optimizer.get_config()
     if flags["time_limit"] is not None:
         run_flags["time_limit"] = f"{remaining_seconds:.1f}s"
     if flags["scratch"]:
@@ -192,3 +181,66 @@ def _build_run_flags(flags: Flags, path: str, remaining_seconds: float) -> Flags
     if flags["run"] != SweepSettings.run:
         run_flags["run"] = f"{flags['run']}/{path}"
     return run_flags
+
+
+def build_worker_environment(job_count: int) -> dict[str, str]:
+    """Returns the variables with which `job_count` processes share the cores and a GPU."""
+    defaults = {}
+    if job_count > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, (os.cpu_count() or 1) // job_count))
+        if not os.environ.keys() & POOL_FRACTION_VARIABLES:
+            defaults[POOL_FRACTION_VARIABLES[0]] = f"{JAX_GPU_POOL_FRACTION / job_count:.4f}"
+    return defaults | dict(os.environ) | {"KERAS_BACKEND": keras.backend.backend()}
+
+
+def _start_worker(name: str, log_directory: Path, job_count: int) -> Worker:
+    log_directory.mkdir(parents=True, exist_ok=True)
+    with open(log_directory / LOG_FILE, "a") if job_count > 1 else contextlib.nullcontext(2) as log:
+        return Worker(name, build_worker_environment(job_count), log)
+
+
+def run_jobs(jobs: Iterable[Job], job_count: int, directory: Path) -> dict[str, str]:
+    """Runs `job_count` jobs at a time, each in a process, and returns the failed jobs' errors.
+
+    With 0, they run one by one in this process. A job is taken from `jobs` only when it can start.
+    On Ctrl-C or SIGTERM, the running jobs save their checkpoints before the exception propagates.
+    """
+    workers: list[Worker] = []
+    errors = {}
+
+    def report_failure(name: str, error: BaseException) -> None:
+        errors[name] = f"{type(error).__name__}: {error}"
+        logger.error(
+            "\n".join([f"{name} failed. {errors[name]}", *getattr(error, "__notes__", [])])
+        )
+
+    def wait_for_workers(max_running: int) -> None:
+        while len(workers) > max_running:
+            time.sleep(POLL_SECONDS)
+            for worker in [x for x in workers if x.process.poll() is not None]:
+                workers.remove(worker)
+                with worker:
+                    if error := worker.wait_for_outcome().error:
+                        report_failure(worker.name, error)
+
+    if job_count == 0:
+        for name, function in jobs:
+            try:
+                function()
+            except Exception as error:
+                report_failure(name, error)
+        return errors
+    with defer_signal(signal.SIGTERM, lambda number: sys.exit(128 + number)):
+        try:
+            for name, function in jobs:
+                workers.append(_start_worker(name, directory / name, job_count))
+                workers[-1].submit(function)
+                wait_for_workers(job_count - 1)
+            wait_for_workers(0)
+        finally:
+            for worker in workers:
+                worker.process.terminate()
+            for worker in workers:
+                with worker:
+                    worker.process.wait()
+    return errors

@@ -50,7 +50,7 @@ def build_tables(result: Mapping[str, Any]) -> dict[str, Table]:
         for name, x in groups.items()
     ]
     tables = {
-        "Settings that differ": [["group", *setting_names], *settings * bool(setting_names)],
+        "Settings that differ": [["group", *setting_names], *(settings if setting_names else [])],
         "Final metrics (mean ± standard error)": [["group", "seeds", *metric_names], *metrics],
         f"Difference in {result['metric']} (verdicts at 95% confidence)": [
             ["group", "baseline", "difference", "pairs", "verdict"],

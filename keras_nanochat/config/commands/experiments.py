@@ -1,6 +1,7 @@
 """The flags of `sweep` and `compare`, and the expansion of a sweep into its configurations."""
 
 import dataclasses
+import inspect
 import itertools
 import re
 import shlex
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tyro
 from tyro.conf import Positional
 
 from keras_nanochat.config.commands.pretrain import PretrainSettings
@@ -70,11 +72,8 @@ class SweepSettings(PretrainSettings):
         if self.coordinator or any(str(x).startswith("gs:/") for x in (self.out, self.resume_from)):
             raise ValueError("A sweep needs one host and a local `out`. Use `pretrain` otherwise.")
         for name, changes in self.list_configurations().items():
-            flags = self.get_base_flags() | changes
             try:
-                settings = PretrainSettings(
-                    **{k: v for k, v in flags.items() if k not in PYTHON_ARGUMENTS}
-                )
+                settings = build_pretrain_settings(self.get_base_flags() | changes)
                 if settings.model is None:
                     settings.compute_batch_tokens(settings.build_architecture())
             except ValueError as error:
@@ -92,12 +91,12 @@ class SweepSettings(PretrainSettings):
                 _get_flag_type(name)
                 if flags is not grid and name in grid:
                     raise ValueError(f"{name} is in both grid and variants. Keep it in one.")
-        configurations = {}
+        configurations: dict[str, Flags] = {}
         for values in itertools.product(*grid.values()):
             point = dict(zip(grid, values, strict=True))
             for variant_name, changes in [("", {}), *variants.items()]:
                 name = _build_directory_name([*_format_assignments(point), variant_name])
-                if name in configurations:
+                if name.casefold() in map(str.casefold, configurations):
                     raise ValueError(
                         f"Two configurations are named {name}. Remove the duplicate, or name "
                         "them with a dictionary of `variants`."
@@ -106,9 +105,14 @@ class SweepSettings(PretrainSettings):
         return configurations
 
 
-def _get_flag_type(name: str) -> object:
+def build_pretrain_settings(flags: Flags) -> PretrainSettings:
+    """Returns the settings for the arguments `flags` of `pretrain`."""
+    return PretrainSettings(**{k: v for k, v in flags.items() if k not in PYTHON_ARGUMENTS})
+
+
+def _get_flag_type(name: str) -> Any:
     types = typing.get_type_hints(PretrainSettings)
-    types = {field.name: types[field.name] for field in dataclasses.fields(PretrainSettings)}
+    del types["stage"]  # a class variable
     if name in SWEEP_WIDE_FLAGS:
         raise ValueError(f"{name} cannot vary within a sweep. For several seeds, use `seeds`.")
     if name not in (*types, *PYTHON_ARGUMENTS):
@@ -125,20 +129,12 @@ def _split_assignment(assignment: str) -> tuple[str, str]:
 
 def _parse_value(name: str, text: str) -> object:
     flag_type = _get_flag_type(name)
-    options = typing.get_args(flag_type) or (flag_type,)
-    if type(None) in options and text.lower() == "none":
-        return None
-    if typing.get_origin(options[0]) is typing.Literal:
-        options = typing.get_args(options[0])
-    values: dict[str, object] = {"true": True, "false": False} if bool in options else {}
-    if values := values or {option: option for option in options if isinstance(option, str)}:
-        if text.lower() not in values:
-            raise ValueError(f"{name}={text} must be one of {', '.join(values)}.")
-        return values[text.lower()]
+    constant = text.capitalize() if text.lower() in ("true", "false", "none") else text
     try:
-        return options[0](text)
-    except ValueError:
-        raise ValueError(f"{name}={text} must be of type {options[0].__name__}.") from None
+        return tyro.cli(flag_type, args=["--", constant], console_outputs=False)
+    except SystemExit:
+        type_name = inspect.formatannotation(flag_type)
+        raise ValueError(f"{name}={text} must be of type {type_name}.") from None
 
 
 def _parse_grid(grid: Sequence[str] | Mapping[str, Sequence]) -> dict[str, Sequence]:
