@@ -106,7 +106,7 @@ def run_server(as_json: bool, **flags: Any) -> int:
     return 0
 
 
-def _print_with_replies(result: dict[str, Any], replies: dict[str, str]) -> None:
+def _print_with_replies(result: dict[str, Any], replies: dict[str, Any]) -> None:
     print(format_table(result))
     for question, reply in replies.items():
         print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)

@@ -132,8 +132,9 @@ def _read_run(directory: Path, records: list[dict[str, Any]]) -> Run:
     stored = json.loads((directory / layout.SETTINGS_FILE).read_bytes())
     defaults, versions = report.get_default_flags(stored["stage"]), stored["versions"]
     flags = defaults | stored["settings"]  # A run that is older than a flag had its default.
-    settings = fingerprint.read_fingerprint(directory)
-    settings |= {name: flags[name] for name in defaults if name not in IGNORED_FLAGS}
+    settings = {name: flags[name] for name in defaults if name not in IGNORED_FLAGS}
+    for key, value in fingerprint.read_fingerprint(directory).items():
+        settings.setdefault(key, value)  # The fingerprint's value of a flag may depend on `depth`.
     settings |= {"stage": stored["stage"], "finished": layout.is_finished(directory)}
     settings["dtype"] = settings.get("precision") or settings["dtype"]
     # The steps of `sft` depend on the seed, so they are a setting only if `finish_in` cut them.
