@@ -4,10 +4,11 @@ import contextlib
 import json
 import re
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import keras_nanochat
-from keras_nanochat.commands.ablation.tables import Table, build_tables
+from keras_nanochat.commands.ablation.tables import build_tables
 from keras_nanochat.evaluation.results import format_result
 
 # Control characters other than tab and newline, and Unicode bidirectional overrides.
@@ -33,15 +34,12 @@ def format_table(result: dict[str, Any]) -> str:
     entries = []
     for name, value in result.items():
         if isinstance(value, dict) and "standard_error" in value:
-            entries.append((escape_control_characters(name), format_result(value)))
+            entries.append((name, format_result(value)))
         elif isinstance(value, dict):
-            entries += [
-                (f"{name}: {key}", _format_value(name, item)) for key, item in value.items()
-            ]
+            entries += [(f"{name}: {key}", _format_value(name, x)) for key, x in value.items()]
         else:
             entries.append((name, _format_value(name, value)))
-    name_width = max(len(name) for name, _ in entries)
-    return "\n".join(f"{name:<{name_width}}  {text}" for name, text in entries)
+    return _align_columns(entries)
 
 
 def _format_value(name: str, value: object) -> str:
@@ -55,20 +53,17 @@ def _format_value(name: str, value: object) -> str:
         if name.endswith("mfu"):
             return f"{value:.1%}"
         return f"{value:,.0f}" if 1e4 <= value < 1e9 else f"{value:,.5g}"
-    return escape_control_characters(str(value))
+    return str(value)
 
 
-def _align_columns(table: Table) -> str:
+def _align_columns(table: Sequence[Sequence[str]]) -> str:
     rows = [[escape_control_characters(cell) for cell in row] for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _format_comparison(result: dict[str, Any]) -> str:
-    tables = build_tables(result)
-    if failed := result.get("failed"):
-        tables["Failed runs"] = [["run", "error"], *map(list, failed.items())]
-    sections = [f"{title}\n{_align_columns(table)}" for title, table in tables.items()]
+    sections = [f"{title}\n{_align_columns(x)}" for title, x in build_tables(result).items()]
     return "\n\n".join([*sections, f"The curves are in {result['page']}."])
 
 

@@ -1,6 +1,7 @@
 """The `eval` command."""
 
 import itertools
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,15 +21,17 @@ from keras_nanochat.data.tasks.tasks import find_task_files
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
 from keras_nanochat.evaluation.bundle import CoreTask, read_bundle
-from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
+from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, GRADERS, ChatTasks
 from keras_nanochat.evaluation.core import evaluate_core
 from keras_nanochat.evaluation.results import EvaluationResult, format_result
 from keras_nanochat.formats.keras_preset import UnsupportedModelError
-from keras_nanochat.run_store import model_loading, scores
+from keras_nanochat.formats.run_checkpoint import RunCheckpoint
+from keras_nanochat.run_store import layout, model_loading, report
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 TASKS = ("bpb", "core", *CHAT_TASKS, "chatcore")
+DEFAULT_DATA = "default"  # in place of the hash of a benchmark that is downloaded
 BPB_BATCH_SIZE = 8  # The standard error is estimated from the variance across batches.
 
 
@@ -97,8 +100,10 @@ def evaluate(
         ):
             logger.info(f"{name}: {format_result(result)}")
             results[name] = result
-    data_hashes = {name: _hash_task_data(name, path, chunks, bundle, chat) for name in results}
-    scores.store_scores(results, data_hashes, settings, stored_model)
+    if stored_model:
+        hashes = {name: _hash_task_data(name, path, chunks, bundle, chat) for name in results}
+        entries = {name: results[name] | {"data_hash": hashes[name]} for name in results}
+        store_scores(entries, settings, stored_model)
     return results
 
 
@@ -107,7 +112,7 @@ def _hash_task_data(
 ) -> str:
     """Returns a hash of all the data of the result `name`, however much of it was scored."""
     if path is None:
-        return scores.DEFAULT_DATA
+        return DEFAULT_DATA
     if name == "bpb":
         return compute_corpus_identity(chunks)
     if name in (*CHAT_TASKS, "chatcore"):
@@ -153,3 +158,63 @@ def _evaluate_bits_per_byte(
         unscored_weights[:] = 0
     scored_batches = [batch for batch in batches if batch[2].any()]
     yield "bpb", make_bpb_evaluator(lm)(scored_batches) | {"partial": is_partial}
+
+
+def store_scores(
+    results: dict[str, EvaluationResult], settings: EvalSettings, stored_model: Path | RunCheckpoint
+) -> None:
+    """Stores `results` in the run that wrote `stored_model`, if its directory is writable.
+
+    A result replaces only one with the same conditions and the same `data_hash`.
+    """
+    step = stored_model.step if isinstance(stored_model, RunCheckpoint) else None
+    path = stored_model.directory if isinstance(stored_model, RunCheckpoint) else stored_model
+    # A checkpoint in a scratch directory is outside its run directory.
+    paths = path, Path(settings.model), Path(settings.model, layout.SPEEDRUN_BASE_DIRECTORY)
+    directories = filter(None, map(layout.find_run_directory, paths))
+    directory = next((d for d in directories if (d / layout.METRICS_FILE).is_file()), None)
+    if directory is None or not os.access(directory, os.W_OK):
+        return
+    # A score of training has no hash. It stays in metrics.jsonl, so a wrong guess loses nothing.
+    scores = {k: {"data_hash": DEFAULT_DATA} | v for k, v in report.read_scores(directory).items()}
+    scores |= report.read_json(directory / layout.SCORES_FILE)
+    run_flags = report.read_json(directory / layout.SETTINGS_FILE).get("settings", {})
+    data, run_data = (Path(x or "").expanduser() for x in (settings.data, run_flags.get("data")))
+    data_condition, named_results = f"data={data.name or DEFAULT_DATA}", {}
+    for task, result in results.items():
+        conditions = _list_conditions(task, settings, step)
+        if task == "bpb" and settings.data and data.resolve() != run_data.resolve():
+            conditions.append(data_condition)
+        for condition in (data_condition, f"data_hash={result['data_hash']}"):
+            stored = scores.get(_format_name(task, conditions), result)
+            if stored.get("data_hash") != result["data_hash"] and condition not in conditions:
+                conditions.append(condition)
+        if not _can_replace(scores.get(_format_name(task, conditions), result), result):
+            conditions.append(f"n={result['examples']}")
+        named_results[_format_name(task, conditions)] = result
+    report.add_scores(directory, named_results)
+
+
+def _list_conditions(task: str, settings: EvalSettings, step: int | None) -> list[str]:
+    """Returns the flags that are not at their defaults and change what `task` measures."""
+    names = ["split"] if task == "bpb" else []
+    if task in (*GRADERS, "chatcore"):
+        names += ["max_new_tokens", "num_samples", "temperature"]
+        if settings.temperature > 0:
+            names += ["top_k", "seed"]
+    values = {name: getattr(settings, name) for name in names}
+    conditions = [f"{k}={v}" for k, v in values.items() if v != getattr(EvalSettings, k)]
+    if settings.dtype == "int8":
+        conditions.append("dtype=int8")
+    return conditions if step is None else [*conditions, f"step={step}"]
+
+
+def _format_name(task: str, conditions: list[str]) -> str:
+    return f"{task} ({', '.join(conditions)})" if conditions else task
+
+
+def _can_replace(stored_result: EvaluationResult, result: EvaluationResult) -> bool:
+    """Returns whether `result` repeats or completes `stored_result`."""
+    if stored_result["partial"] and not result["partial"]:
+        return result["examples"] >= stored_result["examples"]
+    return all(result[key] == stored_result[key] for key in ("examples", "partial"))

@@ -33,6 +33,7 @@ CURVES = {
     "reply_tokens": "tokens per reply",
     "tokens_per_second": "tokens per second",
 }
+TEMPLATE_PATH = Path(__file__).with_name("report.html.jinja")
 MAX_CURVE_POINTS = 200
 MAX_MARKED_POINTS = 30
 
@@ -112,9 +113,8 @@ def smooth_curve(points: Sequence[tuple]) -> np.ndarray:
 
 def draw_curve(axes: "Axes", curve: np.ndarray, **style: Any) -> None:
     """Draws the result of `smooth_curve`, with a marker at each point if there are few."""
-    axes.plot(
-        *curve, marker="o" if curve.shape[1] < MAX_MARKED_POINTS else "", markersize=3, **style
-    )
+    marker = "o" if curve.shape[1] < MAX_MARKED_POINTS else ""
+    axes.plot(*curve, marker=marker, markersize=3, **style)
 
 
 def encode_chart(axes: "Axes") -> str:
@@ -127,7 +127,7 @@ def encode_chart(axes: "Axes") -> str:
 def write_page(path: Path, template_path: Path, **variables: Any) -> None:
     """Renders an HTML template, in which every variable is escaped."""
     template = jinja2.Template(template_path.read_text(encoding="utf-8"), autoescape=True)
-    write_text(path, template.render(variables))
+    write_text(path, template.render(variables, format_duration=format_duration))
 
 
 def _render_charts(records: Sequence[Mapping[str, Any]]) -> dict[str, str]:
@@ -170,11 +170,5 @@ def write_report(directory: Path) -> None:
         runs = [base, chat]
     else:
         runs = [_describe_run(directory, PretrainSettings.stage)]
-    write_page(
-        directory / layout.REPORT_FILE,
-        Path(__file__).with_name("report.html.jinja"),
-        name=directory.resolve().name,
-        runs=runs,
-        speedrun=speedrun,
-        format_duration=format_duration,
-    )
+    variables = {"name": directory.resolve().name, "runs": runs, "speedrun": speedrun}
+    write_page(directory / layout.REPORT_FILE, TEMPLATE_PATH, **variables)

@@ -8,10 +8,11 @@ import pytest
 from helpers import REFERENCE_DIRECTORY, build_tiny_lm, generate_stories, write_bundle, write_jsonl
 
 import keras_nanochat as kn
+from keras_nanochat.commands.evaluate import DEFAULT_DATA, store_scores
 from keras_nanochat.config.commands.inference import EvalSettings
 from keras_nanochat.data.tasks.tasks import load_task
 from keras_nanochat.evaluation.chat_tasks import ChatTasks, grade_gsm8k
-from keras_nanochat.run_store import model_loading, report, scores
+from keras_nanochat.run_store import model_loading, report
 
 pytestmark = pytest.mark.one_backend
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
@@ -89,9 +90,9 @@ def test_scores_of_other_conditions_get_their_own_names(tmp_path):
     def build_result(score, examples, partial=False):
         return {"score": score, "standard_error": None, "examples": examples, "partial": partial}
 
-    def store_score(task, result, data_hash=scores.DEFAULT_DATA, **flags):
+    def store_score(task, result, data_hash=DEFAULT_DATA, **flags):
         settings = EvalSettings(model=str(tmp_path), tasks=task, **flags)
-        scores.store_scores({task: result}, {task: data_hash}, settings, tmp_path / "model")
+        store_scores({task: result | {"data_hash": data_hash}}, settings, tmp_path / "model")
 
     write_jsonl(tmp_path / "metrics.jsonl", [{"step": 1, "scores": {"core": build_result(0, 99)}}])
     report.write_run_settings(tmp_path, "pretraining", {"data": "corpus"}, {"keras-nanochat": "1"})

@@ -11,6 +11,7 @@ from keras_nanochat.commands.ablation.tables import build_tables
 from keras_nanochat.run_store import report
 
 PAGE_MARKER = b'<meta name="generator" content="keras_nanochat compare">'
+TEMPLATE_PATH = Path(__file__).with_name("compare.html.jinja")
 AXIS_TITLES = {"step": "Steps", "flops": "Training FLOPs", "seconds": "Training seconds"}
 INITIAL_FRACTION = 0.1  # of a loss curve, whose steep start may leave the chart
 
@@ -88,7 +89,5 @@ def write_page(path: Path, result: Mapping[str, Any], groups: Sequence[Group]) -
         sources = {v: _render_curves(groups, colors, metric, k) for k, v in AXIS_TITLES.items()}
         charts[report.CURVES.get(metric, metric)] = {k: v for k, v in sources.items() if v}
     path.parent.mkdir(parents=True, exist_ok=True)
-    variables = {"tables": build_tables(result), "charts": charts, "groups": result["groups"]}
-    report.write_page(
-        path, Path(__file__).with_name("compare.html.jinja"), colors=colors, **variables
-    )
+    variables = {"tables": build_tables(result), "charts": charts, "colors": colors}
+    report.write_page(path, TEMPLATE_PATH, **variables, groups=result["groups"])

@@ -19,50 +19,35 @@ def _format_metric(name: str, estimate: Mapping[str, Any] | None) -> str:
     return _format_estimate(estimate["mean"], estimate["standard_error"])
 
 
-def _format_comparison(name: str, comparison: Mapping[str, Any]) -> list[str]:
-    difference = ""
-    if "difference" in comparison:
-        difference = _format_estimate(
-            comparison["difference"], comparison["standard_error"], "+.4f"
-        )
-    verdict = "; ".join([comparison["verdict"], *comparison["notes"]])
-    paired_seeds = str(comparison.get("paired_seeds", ""))
-    return [name, comparison["baseline"], difference, paired_seeds, verdict]
-
-
-def _format_scaling_law(law: Mapping[str, Any]) -> list[str]:
-    exponent = _format_estimate(law["exponent"], law["exponent_standard_error"])
-    return [" | ".join(law["groups"]), f"{law['coefficient']:.4g}", exponent]
-
-
 def build_tables(result: Mapping[str, Any]) -> dict[str, Table]:
     """Returns the tables that have rows, by title."""
     groups = result["groups"]
-    setting_names = list(next(iter(groups.values()))["settings"])
     metric_names = list(dict.fromkeys(name for x in groups.values() for name in x["metrics"]))
-    settings = [[name, *map(str, group["settings"].values())] for name, group in groups.items()]
-    metrics = [
-        [
-            name,
-            str(len(x["seeds"])),
-            *(_format_metric(k, x["metrics"].get(k)) for k in metric_names),
-        ]
-        for name, x in groups.items()
-    ]
+    settings = [["group", *next(iter(groups.values()))["settings"]]]
+    metrics = [["group", "seeds", *metric_names]]
+    differences = [["group", "baseline", "difference", "pairs", "verdict"]]
+    for name, group in groups.items():
+        if group["settings"]:
+            settings.append([name, *map(str, group["settings"].values())])
+        cells = [_format_metric(key, group["metrics"].get(key)) for key in metric_names]
+        metrics.append([name, str(len(group["seeds"])), *cells])
+        if x := group.get("comparison"):
+            cells = ["", ""]
+            if "difference" in x:
+                estimate = _format_estimate(x["difference"], x["standard_error"], "+.4f")
+                cells = [estimate, str(x["paired_seeds"])]
+            differences.append(
+                [name, x["baseline"], *cells, "; ".join([x["verdict"], *x["notes"]])]
+            )
+    laws = [["groups", "coefficient", "exponent"]]
+    for law in result["scaling_laws"]:
+        exponent = _format_estimate(law["exponent"], law["exponent_standard_error"])
+        laws.append([" | ".join(law["groups"]), f"{law['coefficient']:.4g}", exponent])
     tables = {
-        "Settings that differ": [["group", *setting_names], *(settings if setting_names else [])],
-        "Final metrics (mean ± standard error)": [["group", "seeds", *metric_names], *metrics],
-        f"Difference in {result['metric']} (verdicts at 95% confidence)": [
-            ["group", "baseline", "difference", "pairs", "verdict"],
-            *(
-                _format_comparison(k, x["comparison"])
-                for k, x in groups.items()
-                if "comparison" in x
-            ),
-        ],
-        "Scaling law: val_bpb = coefficient * FLOPs ^ exponent": [
-            ["groups", "coefficient", "exponent"],
-            *map(_format_scaling_law, result["scaling_laws"]),
-        ],
+        "Settings that differ": settings,
+        "Final metrics (mean ± standard error)": metrics,
+        f"Difference in {result['metric']} (verdicts at 95% confidence)": differences,
+        "Scaling law: val_bpb = coefficient * FLOPs ^ exponent": laws,
+        "Failed runs": [["run", "error"], *map(list, result.get("failed", {}).items())],
     }
     return {title: table for title, table in tables.items() if len(table) > 1}
