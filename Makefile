@@ -42,15 +42,19 @@ benchmark-accelerator: $(VENV)/installed
 verify: verify-jax verify-torch
 
 verify-jax verify-torch: export TORCH_XLA_PYTHON = $(abspath $(XLA_VENV))/bin/python
-verify-jax: $(VENV)/installed $(XLA_VENV)/installed
+verify-jax: $(VENV)/installed-verify $(XLA_VENV)/installed
 	KERAS_BACKEND=jax $(PYTEST) -m verify -rP
 
-verify-torch: $(VENV)/installed $(XLA_VENV)/installed
+verify-torch: $(VENV)/installed-verify $(XLA_VENV)/installed
 	KERAS_BACKEND=torch $(PYTEST) -m "verify and not one_backend"
 
 $(VENV)/installed: pyproject.toml $(VENV)/pyvenv.cfg
 	$(INSTALL) ".[dev,torch]"
 	touch $@ $@-jax $@-torch
+
+$(VENV)/installed-verify: $(VENV)/installed
+	$(INSTALL) ".[verify,torch]"
+	touch $@
 
 $(VENV)/installed-%: pyproject.toml $(VENV)/pyvenv.cfg
 	@echo "Installing into $(VENV), which takes a few minutes."

@@ -11,8 +11,8 @@ import keras
 import keras_hub
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.data.discovery.corpus import load_corpus
 from keras_nanochat.config.commands.inference import EvalSettings
+from keras_nanochat.data.discovery.corpus import load_corpus
 from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
 from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
 from keras_nanochat.data.pretraining_dataset import build_validation_batches
