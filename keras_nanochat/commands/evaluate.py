@@ -13,7 +13,7 @@ import keras_hub
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.inference import EvalSettings
 from keras_nanochat.data.discovery.corpus import load_corpus
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
 from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
 from keras_nanochat.data.pretraining_dataset import build_validation_batches
 from keras_nanochat.data.readers.chunks import CorpusChunk
@@ -114,7 +114,7 @@ def _hash_task_data(
     if path is None:
         return DEFAULT_DATA
     if name == "bpb":
-        return compute_corpus_identity(chunks)
+        return compute_corpus_fingerprint(chunks)
     if name in (*CHAT_TASKS, "chatcore"):
         tasks = list(chat.tasks) if name == "chatcore" else [name]
         files = (file for task in tasks for file in find_task_files(task, "test", path))

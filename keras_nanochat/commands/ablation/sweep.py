@@ -23,8 +23,8 @@ from keras_nanochat.commands.tokenizer import train_tokenizer
 from keras_nanochat.config.commands import experiments
 from keras_nanochat.config.commands.experiments import PYTHON_ARGUMENTS, Flags, SweepSettings
 from keras_nanochat.config.commands.fields import parse_duration
-from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_identity
+from keras_nanochat.data.discovery.corpus import load_corpus
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
 from keras_nanochat.data.discovery.resolve import DataSource, is_table, resolve_source
 from keras_nanochat.run_store import fingerprint, layout, report
 from keras_nanochat.trainer.dispatcher import defer_signal
@@ -147,7 +147,7 @@ def _share_tokenizers(runs: Mapping[str, Flags], settings: SweepSettings) -> Non
 
     @functools.cache
     def get_tokenizer(data: str, text_column: str | None, vocab_size: int) -> Path:
-        corpus = compute_corpus_identity(load_split(find_corpus_splits(data, text_column), "train"))
+        corpus = compute_corpus_fingerprint(load_corpus(data, "train", text_column))
         name = f"{vocab_size}_{compute_fingerprint([corpus.encode()])}"
         directory = settings.out / TOKENIZER_DIRECTORY / name
         if not (directory / "tokenizer.json").exists():
