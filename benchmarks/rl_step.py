@@ -50,16 +50,16 @@ def _time_upstream(job: Job, depth: int, problem_count: int, token_count: int) -
 
 def _time_keras(job: Job, depth: int, problem_count: int, token_count: int) -> list[float]:
     import keras_nanochat as kn
-    from keras_nanochat.callbacks.metrics import MetricsLogger
+    from keras_nanochat.callbacks.metrics import ProgressCallback
 
     end_times = []
-    write_metrics = MetricsLogger.on_update
+    show_progress = ProgressCallback.on_update
 
     def on_update(*arguments: object) -> None:
         end_times.append(time.perf_counter())
-        write_metrics(*arguments)
+        show_progress(*arguments)
 
-    MetricsLogger.on_update = on_update
+    ProgressCallback.on_update = on_update
     flags = {"examples_per_step": problem_count, "max_new_tokens": token_count, "eval_every": -1}
     flags |= {
         "num_samples": SAMPLE_COUNT,

@@ -7,10 +7,6 @@ from typing import Any
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.conversations.dataset import TokenizedConversation
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
-from keras_nanochat.evaluation.bundle import CoreTask
-from keras_nanochat.evaluation.chat_tasks import ChatTasks
-from keras_nanochat.evaluation.core import evaluate_core
-from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.model_runner import get_model_runner
@@ -54,42 +50,22 @@ class EvaluationCallback(UpdateCallback):
             record.update(self.evaluator())
 
 
-def _make_evaluator(lm: NanochatCausalLM, evaluate: Callable[[str], dict[str, Any]]) -> Evaluator:
-    """Wraps `evaluate(dtype)` to use the training dtype, and then free the inference weights."""
-
-    def run_evaluation() -> dict[str, Any]:
-        dtype = lm.planner.select_decoding_dtype()
-        metrics = evaluate(dtype)
-        get_model_runner(lm, dtype).release_weights()
-        return metrics
-
-    return run_evaluation
-
-
-def _summarize_scores(results: Iterable[tuple[str, EvaluationResult]]) -> dict[str, Any]:
-    """Returns all scores and their mean, which is the last result, named as partial if it is."""
-    name, mean = list((scores := dict(results)).items())[-1]
-    return {f"{name}_partial" if mean["partial"] else name: mean["score"], "scores": scores}
-
-
 def make_validation_evaluator(lm: NanochatCausalLM, batches: Iterable) -> Evaluator:
     """Returns an evaluator of bits per byte on `batches`, which it iterates on every call."""
     evaluate_bpb = make_bpb_evaluator(lm, training=True)
     return lambda: {"val_bpb": evaluate_bpb(batches)["score"]}
 
 
-def make_core_evaluator(lm: NanochatCausalLM, tasks: Sequence[CoreTask], limit: int) -> Evaluator:
-    """Returns an evaluator of CORE on at most `limit` examples of each task."""
-    return _make_evaluator(
-        lm, lambda dtype: _summarize_scores(evaluate_core(lm, tasks, limit, dtype))
-    )
+def make_score_evaluator(lm: NanochatCausalLM, score_tasks: Callable[..., Iterable]) -> Evaluator:
+    """Returns an evaluator of `score_tasks(dtype=...)`, whose last result is the others' mean."""
 
+    def compute_scores() -> dict[str, Any]:
+        scores = dict(score_tasks(dtype=(dtype := lm.planner.select_decoding_dtype())))
+        get_model_runner(lm, dtype).release_weights()
+        name, mean = list(scores.items())[-1]
+        return {f"{name}_partial" if mean["partial"] else name: mean["score"], "scores": scores}
 
-def make_chatcore_evaluator(lm: NanochatCausalLM, tasks: ChatTasks) -> Evaluator:
-    """Returns an evaluator of ChatCORE."""
-    return _make_evaluator(
-        lm, lambda dtype: _summarize_scores(tasks.evaluate_tasks(lm, mean=True, dtype=dtype))
-    )
+    return compute_scores
 
 
 def format_samples(
@@ -103,13 +79,14 @@ def format_samples(
 
 
 def _make_sampler(lm: NanochatCausalLM, prompts: list[list[int]], max_new_tokens: int) -> Evaluator:
-    def generate_samples(dtype: str) -> dict[str, Any]:
-        engine = Engine(lm, dtype, max_prompt_length=math.inf)
+    def generate_samples() -> dict[str, Any]:
+        engine = Engine(lm, lm.planner.select_decoding_dtype(), max_prompt_length=math.inf)
         completions = engine.generate(prompts, max_new_tokens, temperature=0)
+        engine.runner.release_weights()
         replies = (detokenize_reply(lm.tokenizer, completion) for completion in completions)
         return {"samples": format_samples(lm, prompts, replies)}
 
-    return _make_evaluator(lm, generate_samples)
+    return generate_samples
 
 
 def make_text_sampler(lm: NanochatCausalLM) -> Evaluator:

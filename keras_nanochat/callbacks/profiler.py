@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from keras_nanochat import backends
-from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.trainer.dispatcher import UpdateCallback
 from keras_nanochat.utils.logging import logger
 
@@ -21,7 +20,7 @@ class ProfilerCallback(UpdateCallback):
         self._recording = contextlib.ExitStack()
         self._start_step: int | None = None
 
-    def on_fit_begin(self, lm: NanochatCausalLM, feed: Any, steps: int) -> int:
+    def on_fit_begin(self, lm: object, feed: Any, steps: int) -> int:
         self._total_steps = steps
         return 0
 

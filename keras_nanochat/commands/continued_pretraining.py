@@ -1,15 +1,17 @@
-"""`pretrain --model`: the model, batch size, length and schedule for continued pretraining."""
+"""The batch size, length and schedule of `pretrain`, and the model that `--model` continues."""
 
+import collections
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
 from keras_nanochat.config.commands.pretrain import CONTINUED_LR_FRAC, PretrainSettings
 from keras_nanochat.config.recipe import Recipe, Schedule
-from keras_nanochat.data.discovery.corpus import estimate_text_bytes
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.run_store import fingerprint
 from keras_nanochat.run_store.model_loading import get_sequence_length
@@ -20,7 +22,8 @@ INHERITED_FIELDS = ("embedding_lr", "unembedding_lr", "matrix_lr", "scalar_lr", 
 LENGTH_FLAGS = {"num_iterations", "target_flops", "target_param_data_ratio"}
 # An inherited batch is halved until an epoch has this many steps, or it has this few sequences.
 MIN_STEPS_PER_EPOCH, MIN_BATCH_SIZE = 100, 8
-SAMPLE_CHARACTERS = 2**18  # from which the corpus's token count is estimated
+# The token count is estimated from evenly spaced chunks, and evenly spaced excerpts of each.
+SAMPLE_COUNT, EXCERPT_CHARACTERS = 64, 256
 
 
 def load_model(settings: PretrainSettings, saved: fingerprint.Fingerprint) -> NanochatCausalLM:
@@ -63,10 +66,17 @@ def build_fingerprint(lm: NanochatCausalLM, settings: PretrainSettings) -> dict[
 
 
 def _estimate_token_count(lm: NanochatCausalLM, chunks: Sequence[CorpusChunk]) -> float:
-    documents = next(filter(None, (chunk.read_documents() for chunk in chunks)))
-    sample = "\n".join(documents)[:SAMPLE_CHARACTERS]
-    tokens_per_byte = len(lm.tokenizer.encode(sample)) / len(sample.encode(errors="replace"))
-    return tokens_per_byte * estimate_text_bytes(chunks)
+    sizes = [chunk.byte_count * (chunk.text_range[1] - chunk.text_range[0]) for chunk in chunks]
+    fractions = (np.arange(SAMPLE_COUNT) + 0.5) / SAMPLE_COUNT
+    indices = np.searchsorted(np.cumsum(sizes), fractions * sum(sizes))
+    tokens_per_byte = 0.0
+    for index, count in collections.Counter(indices).items():
+        text = "".join(documents := chunks[index].read_documents())
+        starts = (fractions * len(text)).astype(int)
+        sample = "".join(text[start : start + EXCERPT_CHARACTERS] for start in starts)
+        text_tokens = len(text) * len(lm.tokenizer.encode(sample)) / max(len(sample), 1)
+        tokens_per_byte += count / SAMPLE_COUNT * (text_tokens + len(documents)) / sizes[index]
+    return max(1.0, tokens_per_byte * sum(sizes))
 
 
 def _plan_length(
@@ -100,12 +110,17 @@ def plan_training(
     saved: fingerprint.Fingerprint,
 ) -> tuple[int, Schedule]:
     """Returns the sequences per step and the schedule. The run `saved` keeps its own estimate."""
+    architecture, given = lm.backbone.architecture, settings.given_flags
+    if settings.model is None or lm.backbone.is_untrained():
+        batch_tokens = lm.recipe.compute_batch_tokens(architecture)
+        steps = lm.recipe.compute_total_steps(architecture)
+        schedule = lm.recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
+        return max(1, batch_tokens // get_sequence_length(lm)), schedule
     if saved:
         batch_size, steps = saved["batch_size"], saved["updates"]
     else:
         batch_size, steps = _plan_length(lm, settings, chunks)
     batch_tokens = batch_size * get_sequence_length(lm)
-    architecture, given = lm.backbone.architecture, settings.given_flags
     lr_frac = CONTINUED_LR_FRAC if settings.init_lr_frac is None else settings.init_lr_frac
     from_scratch = lm.recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
     warmup_limit = math.inf if "warmup_steps" in given else math.ceil(MAX_WARMUP_FRACTION * steps)

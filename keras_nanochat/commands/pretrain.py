@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.commands import continued_pretraining
+from keras_nanochat.commands.continued_pretraining import plan_training
 from keras_nanochat.commands.tokenizer import train_on_corpus
 from keras_nanochat.config.commands.data import TokenizerSettings
 from keras_nanochat.config.commands.pretrain import PretrainSettings
@@ -26,12 +28,13 @@ from keras_nanochat.data.discovery.fingerprint import (
     compute_corpus_fingerprint,
     get_corpus_resume_config,
 )
-from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
+from keras_nanochat.data.discovery.resolve import DataSource, get_source_name, resolve_source
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.distribution.accelerators import compute_mfu
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.bundle import read_bundle
+from keras_nanochat.evaluation.core import evaluate_core
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
@@ -93,11 +96,15 @@ def pretrain(
     backbone_cls = _resolve_backbone_class(backbone)
     flags["backbone"] = keras.saving.get_registered_name(backbone_cls) if backbone else None
     settings = PretrainSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
-    _check_optimizer(optimizer, parameter_groups, settings)
+    if optimizer is not None and parameter_groups:
+        raise ValueError("Pass parameter_groups to your `MuonAdamW`, or leave optimizer unset.")
+    if settings.finish_in is not None and not isinstance(optimizer, MuonAdamW | None):
+        raise ValueError("finish_in changes MuonAdamW's schedule. Leave optimizer unset.")
     if settings.model is None:
         settings.compute_batch_tokens(settings.build_architecture())
     with open_run(settings, out, start_time) as run:
-        splits = find_corpus_splits(data, settings.text_column)
+        root = resolve_source(data)
+        splits = run.restore_splits(root) or find_corpus_splits(root, settings.text_column)
         logger.info(splits.format_summary())
         chunks = load_split(splits, "train")
         keras.utils.set_random_seed(settings.seed)  # `model` may be an untrained preset.
@@ -105,7 +112,7 @@ def pretrain(
         tokenizer = lm.tokenizer if lm else _load_tokenizer(settings)
         depth = lm.backbone.architecture.num_layers if lm else settings.depth
         defaults = fingerprint.get_flag_defaults(run.saved, settings.recipe, depth)
-        settings = settings.with_defaults(defaults | ({"vocab_size": None} if tokenizer else {}))
+        settings.apply_defaults(defaults | ({"vocab_size": None} if tokenizer else {}))
         _check_batch_size(settings, get_sequence_length(lm) if lm else settings.max_seq_len)
         tokenizer_hash = tokenizer and fingerprint.compute_tokenizer_hash(tokenizer)
         inputs = {
@@ -118,27 +125,23 @@ def pretrain(
             "optimizer code": compute_code_hash(optimizer),
             "parameter_groups code": compute_code_hash(parameter_groups or None),
         }
-        run.claim_run(settings, inputs)
+        run.claim_run(inputs)
         counts = run.saved.get(fingerprint.COUNTS_KEY, {}) if run.saved else check_splits(splits)
         if not run.is_finished:
-            tokenizer = tokenizer or _get_tokenizer(settings, run, chunks)
-            lm = lm or _build_model(backbone_cls, settings, tokenizer)
-            batch_size, schedule = _plan_training(lm, settings, chunks, run.saved)
+            lm = lm or _build_model(backbone_cls, settings, tokenizer, run, chunks)
+            batch_size, schedule = plan_training(lm, settings, chunks, run.saved)
             optimizer = _build_optimizer(optimizer, parameter_groups, schedule)
             lm.compile(optimizer, loss or "auto", **settings.get_compile_arguments())
-            _run_pretraining(lm, settings, run, splits, chunks, counts, batch_size, schedule.steps)
-        elif tokenizer:
-            _check_finished_tokenizer(tokenizer, run.directory)
+            stream_count = settings.streams or run.saved.get("streams")
+            dataset = pretraining_dataset.build_pretraining_dataset(
+                chunks, lm, settings.packing, settings.seed, stream_count, batch_size
+            )
+            _run_pretraining(lm, dataset, schedule.steps, settings, run, splits, counts)
+        elif tokenizer:  # Release 0.2.0 stored no hash of it.
+            stored = NanochatTokenizer.from_preset(run.directory / layout.MODEL_DIRECTORY)
+            saved = {"tokenizer": fingerprint.compute_tokenizer_hash(stored)}
+            fingerprint.check_fingerprint(saved, {"tokenizer": tokenizer_hash}, run.location)
         return run.build_summary(**counts)
-
-
-def _check_optimizer(
-    optimizer: keras.Optimizer | None, groups: Sequence[ParameterGroup], settings: PretrainSettings
-) -> None:
-    if optimizer is not None and groups:
-        raise ValueError("Pass parameter_groups to your `MuonAdamW`, or leave optimizer unset.")
-    if settings.finish_in is not None and not isinstance(optimizer, MuonAdamW | None):
-        raise ValueError("finish_in changes MuonAdamW's schedule. Leave optimizer unset.")
 
 
 def _build_optimizer(
@@ -159,41 +162,20 @@ def _build_optimizer(
     return clone
 
 
-def _plan_training(
-    lm: NanochatCausalLM,
-    settings: PretrainSettings,
-    chunks: list[CorpusChunk],
-    saved: fingerprint.Fingerprint,
-) -> tuple[int, Schedule]:
-    """Returns the sequences per step and the schedule."""
-    if settings.model is not None and not lm.backbone.is_untrained():
-        return continued_pretraining.plan_training(lm, settings, chunks, saved)
-    recipe, architecture = lm.recipe, lm.backbone.architecture
-    batch_tokens = recipe.compute_batch_tokens(architecture)
-    steps = recipe.compute_total_steps(architecture)
-    schedule = recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
-    return max(1, batch_tokens // get_sequence_length(lm)), schedule
-
-
 def _run_pretraining(
     lm: NanochatCausalLM,
+    dataset: pretraining_dataset.Pretraining,
+    steps: int,
     settings: PretrainSettings,
     run: RunDirectory,
     splits: DataSplits,
-    chunks: list[CorpusChunk],
     counts: dict[str, int],
-    batch_size: int,
-    steps: int,
 ) -> None:
     validation_chunks = load_split(splits, "validation") if settings.eval_every > 0 else []
     tasks = read_bundle(settings.core_data) if settings.core_metric_every > 0 else []
     architecture = lm.backbone.architecture
     limit = "" if settings.finish_in is None else "at most "
     logger.info(f"Pretraining {architecture.parameters:,} parameters for {limit}{steps:,} steps.")
-    stream_count = settings.streams or run.saved.get("streams")
-    dataset = pretraining_dataset.build_pretraining_dataset(
-        chunks, lm, settings.packing, settings.seed, stream_count, batch_size
-    )
     device_name = backends.devices.get_device_info().name
     device_count = backends.sharding.get_device_count()
 
@@ -215,7 +197,8 @@ def _run_pretraining(
         initial = "val_bpb" if settings.model is not None and not run.saved else None
         callbacks.append(EvaluationCallback(evaluator, settings.eval_every, steps, initial))
     if tasks:
-        evaluator = evaluation.make_core_evaluator(lm, tasks, settings.core_metric_max_per_task)
+        score_tasks = functools.partial(evaluate_core, lm, tasks, settings.core_metric_max_per_task)
+        evaluator = evaluation.make_score_evaluator(lm, score_tasks)
         callbacks.append(EvaluationCallback(evaluator, settings.core_metric_every, steps))
     if settings.sample_every > 0:
         evaluator = evaluation.make_text_sampler(lm)
@@ -235,25 +218,6 @@ def _check_batch_size(settings: PretrainSettings, length: int) -> None:
             f"device_batch_size={batch_size} sequences of max_seq_len={length} per "
             f"replica. Use a multiple of {multiple}, or leave device_batch_size unset."
         )
-
-
-def _get_tokenizer(
-    settings: PretrainSettings, run: RunDirectory, chunks: list[CorpusChunk]
-) -> NanochatTokenizer:
-    """Returns the checkpoint's tokenizer, or else trains one."""
-    if run.latest_checkpoint:
-        return NanochatTokenizer.from_stored(RunCheckpoint(run.latest_checkpoint).read_tokenizer())
-    vocab_size = settings.build_architecture().vocabulary_size
-    return train_on_corpus(
-        chunks, TokenizerSettings(data=settings.data, out=settings.out, vocab_size=vocab_size)
-    )
-
-
-def _check_finished_tokenizer(tokenizer: NanochatTokenizer, directory: Path) -> None:
-    """Compares with the model's own tokenizer, since release 0.2.0 stored no hash of it."""
-    tokenizers = NanochatTokenizer.from_preset(directory / layout.MODEL_DIRECTORY), tokenizer
-    saved, given = ({"tokenizer": fingerprint.compute_tokenizer_hash(t)} for t in tokenizers)
-    fingerprint.check_fingerprint(saved, given, directory)
 
 
 def _load_tokenizer(settings: PretrainSettings) -> NanochatTokenizer | None:
@@ -279,8 +243,19 @@ def _resolve_backbone_class(backbone: object) -> type[NanochatBackbone]:
 
 
 def _build_model(
-    backbone_cls: type[NanochatBackbone], settings: PretrainSettings, tokenizer: NanochatTokenizer
+    backbone_cls: type[NanochatBackbone],
+    settings: PretrainSettings,
+    tokenizer: NanochatTokenizer | None,
+    run: RunDirectory,
+    chunks: list[CorpusChunk],
 ) -> NanochatCausalLM:
+    """Returns a new model with `tokenizer`, or the checkpoint's, or one trained on `chunks`."""
+    if tokenizer is None and run.latest_checkpoint:
+        stored_tokenizer = RunCheckpoint(run.latest_checkpoint).read_tokenizer()
+        tokenizer = NanochatTokenizer.from_stored(stored_tokenizer)
+    vocab_size = settings.build_architecture().vocabulary_size
+    options = TokenizerSettings(data=settings.data, out=settings.out, vocab_size=vocab_size)
+    tokenizer = tokenizer or train_on_corpus(chunks, options)
     architecture = settings.build_architecture(tokenizer.vocabulary_size())
     keras.utils.set_random_seed(settings.seed)
     return NanochatCausalLM(

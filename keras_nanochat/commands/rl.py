@@ -111,7 +111,7 @@ def rl(
         inputs = fingerprint.build_model_fingerprint(lm, run.saved) | rollouts.get_resume_config()
         inputs["problems identity"] = _hash_problems(problem_set.train)
         inputs["reward code"] = compute_code_hash(reward, ignored=[lm, lm.backbone])
-        run.claim_run(settings, inputs)
+        run.claim_run(inputs)
         if not run.is_finished:
             _run_rl(lm, rollouts, problem_set, run)
         elif lm is model:
@@ -135,24 +135,13 @@ def _hash_problems(problems: Sequence) -> str:
     return compute_fingerprint(map(str.encode, texts))
 
 
-def _compute_total_steps(rollouts: RolloutDataset, saved: fingerprint.Fingerprint) -> int:
-    settings, problem_count = rollouts.settings, len(rollouts.problems)
-    steps = settings.compute_total_steps(rollouts.steps_per_epoch)
-    if saved.get(fingerprint.VERSION_KEY) != 1:
-        return steps
-    saved_steps = settings.compute_total_steps(max(1, problem_count // settings.examples_per_step))
-    if saved_steps != steps:
-        logger.warning(
-            f"Release 0.2.0 started this run without each epoch's last partial batch, so it keeps "
-            f"its schedule of {saved_steps:,} steps. A new run has {steps:,}."
-        )
-    return saved_steps
-
-
 def _run_rl(
     lm: NanochatCausalLM, rollouts: RolloutDataset, problem_set: ProblemSet, run: RunDirectory
 ) -> None:
-    settings, steps = rollouts.settings, _compute_total_steps(rollouts, run.saved)
+    settings = rollouts.settings
+    new_steps = settings.compute_total_steps(rollouts.steps_per_epoch)
+    if (steps := run.saved.get("updates", new_steps)) != new_steps:  # 0.2.0 dropped partial batches
+        logger.warning(f"This run keeps its schedule of {steps} steps. A new run has {new_steps}.")
     recipe = Recipe(**settings.get_learning_rates(), weight_decay=settings.weight_decay)
     schedule = recipe.build_rl_schedule(lm.backbone.architecture, steps, settings.init_lr_frac)
     lm.compile(MuonAdamW(schedule=schedule), **settings.get_compile_arguments())

@@ -1,6 +1,7 @@
 """The `sft` command: supervised fine-tuning on conversations."""
 
 import dataclasses
+import functools
 import os
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ from keras_nanochat.data.dataset import pad_batch
 from keras_nanochat.data.discovery.resolve import get_source_name
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.evaluation.chat_tasks import CHOICE_TASKS, ChatTasks
+from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.run_store import fingerprint, layout, model_loading, storage
 from keras_nanochat.run_store.directory import RunDirectory, open_run
@@ -74,7 +76,7 @@ def sft(
         dataset = _build_dataset(lm, sft_data.training, length, settings)
         steps = settings.compute_total_steps(dataset.steps_per_epoch)
         inputs = fingerprint.build_model_fingerprint(lm, run.saved) | {"data": dataset.fingerprint}
-        run.claim_run(settings, inputs)
+        run.claim_run(inputs)
         if not run.is_finished:
             _run_sft(lm, dataset, sft_data, steps, settings, run)
         elif lm is model:
@@ -127,7 +129,8 @@ def _restore_optimizer(lm: NanochatCausalLM, settings: SFTSettings) -> str | Non
     if not (checkpoint := model_loading.find_model_checkpoint(settings.model)):
         return "because the model is not a run directory that holds its last checkpoint"
     lm.optimizer.build(lm.trainable_variables)
-    if not storage.has_optimizer_state(checkpoint, lm):
+    shapes = {name: tuple(v.shape) for name, v in storage.get_checkpoint_variables(lm).items()}
+    if shapes != RunCheckpoint(checkpoint).read_shapes():
         return "because that run had another optimizer, parameter groups or trainable weights"
     storage.restore_variables(checkpoint, lm, name_prefix="optimizer.")
     lm.optimizer.learning_rate = 1.0  # That run's multiplier was restored too.
@@ -155,7 +158,8 @@ def _run_sft(
         limits = dict.fromkeys(CHOICE_TASKS, settings.chatcore_max_cat)
         limits |= dict.fromkeys(generative_tasks, settings.chatcore_max_sample)
         tasks = ChatTasks(limits, sft_data.task_directory, settings.allow_code_execution)
-        evaluator = evaluation.make_chatcore_evaluator(lm, tasks)
+        score_tasks = functools.partial(tasks.evaluate_tasks, lm, mean=True)
+        evaluator = evaluation.make_score_evaluator(lm, score_tasks)
         callbacks.append(EvaluationCallback(evaluator, chatcore_interval, steps))
     validation = _build_validation_dataset(sft_data.validation, dataset.sequence_length, settings)
     if settings.sample_every > 0:

@@ -25,16 +25,17 @@ class RunCheckpoint:
         directory: The checkpoint, `step_N`.
         step: The number of completed training steps.
         registered_name: The Keras name of the backbone's class.
+        origin: What tells that class from others of its name.
         config: The constructor arguments that this class adds.
     """
 
     def __init__(self, directory: Path, fetch: Callable[[Path], Path] = Path) -> None:
-        self.fetch_file = fetch
-        marker = layout.read_marker(directory)
+        self.fetch_file, marker = fetch, layout.read_marker(directory)
         self.directory, self.settings = directory, marker["settings"]
         self.step, self.total_steps = marker["step"], marker["total_steps"]
         self._model = marker.get("model", {})  # Release 0.2.0 stored only `settings`.
         self.registered_name = self._model.get("backbone", "keras_nanochat>NanochatBackbone")
+        self.origin = self._model.get("origin", {})
         self.config = self.settings.get(layout.SUBCLASS_ARGUMENTS_KEY, {})
 
     def select_step(self, step: int | None) -> Self:
@@ -71,21 +72,29 @@ class RunCheckpoint:
     def is_chat_model(self) -> bool:
         return self._model.get("is_chat_model", "stage" in self.settings)
 
-    def match_weights(self, architecture: Architecture) -> dict[str, np.ndarray]:
-        """Returns the stored weights by path. The optimizer's state is not read."""
+    def read_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each stored variable of the model and the optimizer."""
         backends.devices.initialize_backend()
         import orbax.checkpoint as ocp
 
-        state_directory = self.fetch_file(self.directory / "state").resolve()
         reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
         with layout.wrap_checkpoint_errors(self.directory, "state/"):
-            stored = reader.metadata(state_directory).item_metadata
-            keys = [key for key in stored if key.startswith(WEIGHT_PREFIX)]
-            restore_args = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in keys}
-            arguments = ocp.args.PyTreeRestore(
-                dict.fromkeys(keys, 0), restore_args=restore_args, partial_restore=True
-            )
+            stored = reader.metadata((self.directory / "state").resolve()).item_metadata
+            return {key: tuple(stored[key].shape) for key in stored}
+
+    def match_weights(self, architecture: Architecture) -> dict[str, np.ndarray]:
+        """Returns the stored weights by path. The optimizer's state is not read."""
+        state_directory = self.fetch_file(self.directory / "state").resolve()
+        keys = [key for key in self.read_shapes() if key.startswith(WEIGHT_PREFIX)]
+        import orbax.checkpoint as ocp
+
+        restore_args = {key: ocp.RestoreArgs(restore_type=np.ndarray) for key in keys}
+        arguments = ocp.args.PyTreeRestore(
+            dict.fromkeys(keys, 0), restore_args=restore_args, partial_restore=True
+        )
+        with layout.wrap_checkpoint_errors(self.directory, "state/"):
             try:
+                reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
                 state = reader.restore(state_directory, args=arguments)
             except Exception as error:  # Orbax raises the base class for a truncated array.
                 raise ValueError(error.__cause__ or error) from error
@@ -142,15 +151,9 @@ def _list_own_scratch(directory: Path) -> list[Path]:
     try:
         settings = json.loads((directory / layout.SETTINGS_FILE).read_bytes())["settings"]
         scratch = Path(settings["scratch"]).expanduser()
-        checkpoint = layout.find_latest_checkpoint([scratch])
         # The first record has a measured speed, which no two runs share.
-        if checkpoint and _read_first_record(checkpoint / "files") == _read_first_record(directory):
-            return [scratch]
+        logs = (layout.list_checkpoints([scratch])[0] / "files", directory)
+        first, second = ((path / layout.METRICS_FILE).read_bytes().splitlines()[0] for path in logs)
+        return [scratch] if first == second else []
     except (OSError, ValueError, LookupError, TypeError):  # It is not a run that has a `scratch`.
-        pass
-    return []
-
-
-def _read_first_record(directory: Path) -> bytes:
-    with (directory / layout.METRICS_FILE).open("rb") as file:
-        return file.readline()
+        return []

@@ -8,7 +8,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,12 @@ from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.fields import parse_duration
 from keras_nanochat.data.dataset import BatchDataset, DatasetState
+from keras_nanochat.model.extensions.subclasses import describe_origin
 from keras_nanochat.run_store import fingerprint, layout, storage
 from keras_nanochat.run_store.mirror import get_remote_url
 from keras_nanochat.trainer.dispatcher import StopFit, UpdateCallback, defer_signal
 from keras_nanochat.trainer.state import LossScaler, get_active_loss_scaler
-from keras_nanochat.utils.files import check_disk_space
+from keras_nanochat.utils.files import check_disk_space, count_file_bytes
 from keras_nanochat.utils.logging import logger
 
 SYNC_INTERVAL_STEPS = 10  # processes must agree on when to save, which needs a blocking collective
@@ -42,12 +43,14 @@ class Checkpoint(UpdateCallback):
         folder: The checkpoint directory. It keeps the latest checkpoint and the previous one.
         save_interval: Time between saves, in seconds or as a string such as "15m".
         save_every: Also save at each multiple of this many steps.
-        time_limit: Save and end `fit` this long after the callback was created, such as "8h30m".
+        time_limit: Save and end `fit` this long after `start_time`, such as "8h30m".
         resume_from: Another checkpoint directory to resume from. It is not modified.
         scratch: A directory with more disk space, for all saves except that of an early stop.
             After an error, the latest checkpoint is copied to `folder`.
         files: Log files that are saved with each checkpoint and restored on resume.
         settings: Additional values that must not change on resume.
+        start_time: A value of `time.monotonic`. Defaults to the time of the callback's creation.
+        after_save: A function to call after each save, possibly in another thread.
 
     Attributes:
         stopped: Whether the last `fit` ended before its final step.
@@ -70,6 +73,8 @@ class Checkpoint(UpdateCallback):
         scratch: str | os.PathLike | None = None,
         files: Sequence[str | os.PathLike] = (),
         settings: Mapping[str, object] | None = None,
+        start_time: float | None = None,
+        after_save: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__()
         if url := next(filter(None, map(get_remote_url, (folder, scratch, resume_from))), None):
@@ -82,7 +87,7 @@ class Checkpoint(UpdateCallback):
         self.sources = list_sources(self.directory, scratch, resume_from)
         self.save_interval, self.save_every = parse_duration(save_interval), save_every or 0
         self.time_limit = np.inf if time_limit is None else parse_duration(time_limit)
-        self.start_time = time.monotonic()
+        self.start_time, self.after_save = start_time or time.monotonic(), after_save
         self.files, self.settings = [Path(file) for file in files], dict(settings or {})
         self.stopped = False
         self._exit_stack = contextlib.ExitStack()
@@ -102,7 +107,8 @@ class Checkpoint(UpdateCallback):
         self._lm, self._dataset, self._steps = lm, feed, steps
         self._fit_steps, self._restored_seconds = steps, 0.0
         self._position: tuple[int, DatasetState] | None = None
-        self._signal, self.stopped = 0, False
+        self._signals: list[int] = []
+        self.stopped = False
         directories = list(dict.fromkeys([self.directory.resolve(), self.scratch.resolve()]))
         for directory in directories:
             self._exit_stack.enter_context(storage.lock_directory(directory))
@@ -118,13 +124,14 @@ class Checkpoint(UpdateCallback):
             for directory in directories:
                 storage.check_step_directories(directory, range(self._saved_step + 1, steps + 1))
             self._check_disk_space()
-            storage.check_distributed_save(self.scratch, lm)
-        for signal_number in (signal.SIGINT, signal.SIGTERM):
-            self._exit_stack.enter_context(defer_signal(signal_number, self._record_signal))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._exit_stack.enter_context(defer_signal(number, self._signals.append))
         self._exit_stack.callback(self.copy_after_error)
         self._writer = self._exit_stack.enter_context(ThreadPoolExecutor(1))
         self._exit_stack.callback(self.wait)
-        self._next_save_time = time.monotonic() + self.save_interval
+        # Several processes prove at once that they can save together.
+        is_distributed = backends.distributed.get_process_count() > 1
+        self._next_save_time = time.monotonic() + (0 if is_distributed else self.save_interval)
         return self._saved_step
 
     def set_total_steps(self, total_steps: int) -> None:
@@ -133,9 +140,6 @@ class Checkpoint(UpdateCallback):
 
     def get_dataset_position(self) -> tuple[int, DatasetState] | None:
         return self._position
-
-    def _record_signal(self, signal_number: int) -> None:
-        self._signal = signal_number
 
     def on_fit_end(self) -> None:
         self._exit_stack.close()
@@ -151,9 +155,8 @@ class Checkpoint(UpdateCallback):
         if latest is None or latest.parent == self.directory:
             return
         try:
-            storage.prune_checkpoints(self.directory, keep=None)  # It has room for only one.
-            layout.copy_entries(latest.parent, self.directory, [latest.name])
-            self.on_save_end()
+            storage.copy_checkpoint(latest, self.directory)
+            self.after_save()
             logger.info(f"Copied {latest} to {self.directory}. Repeat the call to resume.")
         except OSError as error:  # The exception that is being handled matters more.
             logger.warning(f"Could not copy {latest} to {self.directory}: {error}")
@@ -161,7 +164,7 @@ class Checkpoint(UpdateCallback):
     def _build_fingerprint(self, checkpoint: Path | None) -> dict[str, Any]:
         """Raises `ValueError` if `fit` would restore or delete another run's checkpoint."""
         lm, saved = self._lm, fingerprint.read_checkpoint_fingerprint(checkpoint)
-        if saved:
+        if saved and isinstance(lm, NanochatCausalLM):
             lm.planner.resume_dtype(saved["precision"])
         if saved and saved[fingerprint.VERSION_KEY] < fingerprint.VERSION:
             old_values = {name: saved[name] for name in fingerprint.OLD_FIELD_VALUES}
@@ -198,15 +201,15 @@ class Checkpoint(UpdateCallback):
         checkpoint_bytes = sum(math.prod(v.shape) * np.dtype(v.dtype).itemsize for v in variables)
         # `scratch` holds two checkpoints, and an early stop replaces the one in `directory`.
         for directory, checkpoint_count in ((self.directory, 1), (self.scratch, 2)):
-            stored_bytes = storage.get_checkpoint_bytes(directory)
+            stored_bytes = count_file_bytes(directory, f"{layout.STEP_DIRECTORY_PATTERN}/**/*")
             required_bytes = checkpoint_count * checkpoint_bytes - stored_bytes
             hint = "Free disk space, or set `scratch`."
             check_disk_space(directory, required_bytes, "Saving checkpoints", hint)
 
     def pauses_at(self, step: int) -> bool:
         now = time.monotonic()
-        deadline = self.start_time + self.time_limit
-        save_requests = [self._signal, int(now >= deadline), int(now >= self._next_save_time)]
+        deadline, signal_number = self.start_time + self.time_limit, max(self._signals, default=0)
+        save_requests = [signal_number, int(now >= deadline), int(now >= self._next_save_time)]
         if backends.distributed.get_process_count() > 1:
             is_sync_step = step % SYNC_INTERVAL_STEPS == 0
             reduce_max = backends.distributed.all_reduce_max
@@ -217,20 +220,15 @@ class Checkpoint(UpdateCallback):
         return self.stopped or bool(is_save_due) or is_save_step or step == self._steps
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:
-        if paused or (self._pending_save and self._pending_save.done()):
+        if self._pending_save and self._pending_save.done():
             self.wait()
         if not paused:
             return
-        step = record["step"]
-        self._start_save(step)
-        if self.stopped or step == self._steps:
-            self.wait()
-            storage.synchronize_processes()
+        self._save_checkpoint(step := record["step"])
         if step == self._steps < self._fit_steps:
             raise StopFit
         if not self.stopped:
             return
-        logger.info(f"Saved step {step:,} of {self._steps:,}. Repeat the call to resume.")
         if self._stop_signal == signal.SIGINT:
             raise KeyboardInterrupt
         raise SystemExit(128 + self._stop_signal) if self._stop_signal else StopFit
@@ -238,44 +236,37 @@ class Checkpoint(UpdateCallback):
     def on_data_error(self, step: int) -> None:
         # Other processes may have had no error, and then would not join the save.
         if step > self._saved_step and backends.distributed.get_process_count() == 1:
-            self.wait()
             self.stopped = True
-            self._start_save(step)
-            self.wait()
-            logger.info(f"Saved step {step:,} of {self._steps:,}. Repeat the call to resume.")
+            self._save_checkpoint(step)
 
-    def build_marker(self, step: int) -> dict[str, Any]:
-        """Returns what a checkpoint stores besides the variables and the dataset position."""
+    def _save_checkpoint(self, step: int) -> None:
+        """Starts a save, and waits for it if it is the last one of this `fit`."""
+        self.wait()
         marker = {
             "step": step,
             "total_steps": self._steps,
             "seconds": round(self._restored_seconds + time.monotonic() - self.start_time, 1),
             "settings": self.fingerprint | {"total steps": self._steps},
-            "model": _describe_model(self._lm),
+            "model": _describe_model(self._lm) if isinstance(self._lm, NanochatCausalLM) else {},
         }
-        if loss_scaler := get_active_loss_scaler(self._lm):
+        if loss_scaler := self._lm.trainer_state.loss_scaler and get_active_loss_scaler(self._lm):
             marker["loss_scaler"] = dataclasses.asdict(loss_scaler)
-        return marker
-
-    def on_save_end(self) -> None:
-        """Runs once a checkpoint is complete, possibly in the writer's thread."""
-
-    def _start_save(self, step: int) -> None:
         directory = self.directory if self.stopped else self.scratch
         if self.stopped:  # Frees disk space if `scratch` has a later checkpoint.
             storage.prune_checkpoints(directory, keep=self.find_latest_checkpoint())
         is_training = not self.stopped and step < self._steps
-        marker, dataset_state = self.build_marker(step), self._dataset.get_state(step)
         finish_save = storage.start_async_save(
-            directory, self._lm, marker, dataset_state, self.files, is_training
+            directory, self._lm, marker, self._dataset.get_state(step), self.files, is_training
         )
-
-        def complete_save() -> None:
-            finish_save()
-            self.on_save_end()
-
-        self._pending_save = self._writer.submit(complete_save)
+        self._pending_save = self._writer.submit(finish_save, self.after_save)
         self._saved_step, self._next_save_time = step, time.monotonic() + self.save_interval
+        if not is_training:
+            self.wait()
+            storage.synchronize_processes()
+        if self.stopped:
+            if self.scratch.resolve() != directory.resolve():
+                storage.prune_checkpoints(self.scratch, keep=None)
+            logger.info(f"Saved step {step:,} of {self._steps:,}. Repeat the call to resume.")
 
 
 def list_sources(
@@ -305,6 +296,7 @@ def _describe_model(lm: NanochatCausalLM) -> dict[str, Any]:
     """Returns what `from_preset` needs besides the architecture, the weights and the vocabulary."""
     description = {
         "backbone": keras.saving.get_registered_name(type(lm.backbone)),
+        "origin": describe_origin(type(lm.backbone)),
         "recipe": dataclasses.asdict(lm.recipe),
         "is_chat_model": lm.is_chat_model,
     }

@@ -14,14 +14,12 @@ from typing import Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks import loggers
+from keras_nanochat.callbacks import metrics
 from keras_nanochat.callbacks.deadline import DeadlineCallback
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
-from keras_nanochat.callbacks.metrics import NON_SCALAR_FIELDS, MetricsCallback, MetricsLogger
 from keras_nanochat.callbacks.profiler import ProfilerCallback
-from keras_nanochat.callbacks.progress import ProgressCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.config.commands.fields import select_fields
 from keras_nanochat.config.commands.run import RunSettings
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.data.discovery.splits import DataSplits
@@ -46,9 +44,7 @@ def open_run(
 
     `time_limit` and `finish_in` count from `start_time`, a value of `time.monotonic`.
     """
-    for duration in (settings.save_interval, settings.time_limit, settings.finish_in):
-        parse_duration(0 if duration is None else duration)
-    loggers.check_logger_dependencies(settings)
+    settings.check_run_flags()
     model = getattr(settings, "model", None)
     source = model and layout.find_run_directory(model)
     if source and source.resolve() == settings.out.resolve():
@@ -65,20 +61,15 @@ def open_run(
                 "copy. Mount the bucket on every host with gcsfuse, and pass that directory."
             )
         locations = [stack.enter_context(open_location(path)) for path in paths]
-        _check_output_directory(locations[0])
+        entries = set(layout.RUN_ENTRIES)
+        if (locations[0].path / "assets" / "tokenizer" / layout.VOCABULARY_FILE).exists():
+            entries.remove(layout.SPLITS_FILE)  # The `tokenizer` command wrote it.
+        try:
+            locations[0].reject_existing_entries(sorted(entries))
+        except FileExistsError:  # Checked second, because another process may be starting the run.
+            if not layout.is_run_directory(locations[0].path):
+                raise
         yield RunDirectory(settings, start_time, stack, *locations)
-
-
-def _check_output_directory(out: Location) -> None:
-    """Raises `FileExistsError` if a run in `out` would replace files that no run wrote."""
-    entries = set(layout.RUN_ENTRIES)
-    if (out.path / "assets" / "tokenizer" / layout.VOCABULARY_FILE).exists():
-        entries.remove(layout.SPLITS_FILE)  # The `tokenizer` command wrote it.
-    try:
-        out.reject_existing_entries(sorted(entries))
-    except FileExistsError:  # Checked second, because another process may be starting the run.
-        if not layout.is_run_directory(out.path):
-            raise
 
 
 class RunDirectory:
@@ -87,6 +78,7 @@ class RunDirectory:
     Attributes:
         location: `out`, or `resume_from` if only that holds the finished run.
         directory: The local path of `location`.
+        is_finished: Whether the run had its model before this invocation.
         latest_checkpoint: The checkpoint from which an unfinished run resumes, if any.
         saved: The fingerprint of the finished run or of `latest_checkpoint`, or {} for a new run.
     """
@@ -103,24 +95,18 @@ class RunDirectory:
         self._locations = [out, resume_from] if resume_from else [out]
         self.location = next((x for x in self._locations if layout.is_finished(x.path)), out)
         self.directory = self.location.path
+        self.is_finished = layout.is_finished(self.directory)
         self.latest_checkpoint: Path | None = None
         self._checkpoint_directory = self.directory / layout.CHECKPOINTS_DIRECTORY
-        self._resume_directory = (
-            resume_from.path / layout.CHECKPOINTS_DIRECTORY if resume_from else None
-        )
         if backends.distributed.all_reduce_max([int(not self.is_finished)])[0]:
             storage.check_shared_directory(self.directory)
         if self.is_finished:
             self.saved = fingerprint.read_fingerprint(self.directory)
         else:
+            self._resume_directory = resume_from and resume_from / layout.CHECKPOINTS_DIRECTORY
             paths = self._checkpoint_directory, settings.scratch, self._resume_directory
             self.latest_checkpoint = layout.find_latest_checkpoint(checkpoint.list_sources(*paths))
             self.saved = fingerprint.read_checkpoint_fingerprint(self.latest_checkpoint)
-
-    @property
-    def is_finished(self) -> bool:
-        """Whether the run has saved its model."""
-        return layout.is_finished(self.directory)
 
     def read_splits(self) -> dict[str, Any] | None:
         """Returns the `splits.json` of the run that is continued, unless it has none."""
@@ -128,14 +114,31 @@ class RunDirectory:
         path = next(filter(Path.exists, paths), None)
         return json.loads(path.read_bytes()) if path and self.saved else None
 
-    def claim_run(self, settings: RunSettings, inputs: fingerprint.Fingerprint) -> None:
-        """Raises `ValueError` if the stored run is another, and locks an unfinished one.
+    def restore_splits(self, root: Path | None) -> DataSplits | None:
+        """Returns the splits of a run of release 0.3.0, whose split rule was another one.
 
-        Args:
-            settings: The flags, with their final values.
-            inputs: The hashes of the model, data and code that the command was given.
+        Returns None for any other run, and if a data file in `root` has been added or renamed.
         """
-        self.settings, self.fingerprint = settings, settings.get_fingerprint() | dict(inputs)
+        stored = self.read_splits() if self.saved.get(fingerprint.VERSION_KEY) == 2 else None
+        if not (stored and stored["root"] and root):
+            return None
+        files: dict[str, Any] = {
+            name: [root / os.path.relpath(path, stored["root"]) for path in stored[name]]
+            for name in ("train", "validation", "test", "excluded", "skipped")
+        }
+        known = {self.directory.resolve(), *(p.resolve() for x in files.values() for p in x)}
+        suffixes = {path.suffix for path in files["train"]}
+        paths = (path.resolve() for path in root.rglob("*") if path.suffix in suffixes)
+        is_extended = any(known.isdisjoint((path, *path.parents)) for path in paths)
+        if is_extended or not all(map(Path.exists, files["train"])):
+            return None
+        files["skipped"] = dict(zip(files["skipped"], stored["skipped"].values(), strict=True))
+        text_column = getattr(self.settings, "text_column", None)
+        return DataSplits(root, **files, holdout=stored["holdout"], text_column=text_column)
+
+    def claim_run(self, inputs: fingerprint.Fingerprint) -> None:
+        """Raises `ValueError` if the stored run has other flags or `inputs`, and takes its lock."""
+        settings, self.fingerprint = self.settings, self.settings.get_fingerprint() | dict(inputs)
         flags = {key: getattr(settings, name, None) for name, key in RESOLVED_FLAGS.items()}
         current = self.fingerprint | {key: value for key, value in flags.items() if value}
         if self.is_finished:
@@ -160,37 +163,48 @@ class RunDirectory:
 
         `callbacks` run before each record is logged. `metadata` is stored with the fingerprint.
         """
-        saver = _RunCheckpointCallback(self, self._resume_directory, metadata)
+        settings, run_id = self.settings, self.saved.get(fingerprint.RUN_ID_KEY) or uuid.uuid4().hex
+        saver = checkpoint.Checkpoint(
+            self._checkpoint_directory,
+            **select_fields(settings, "save_interval", "save_every", "time_limit", "scratch"),
+            resume_from=self._resume_directory,
+            files=[self.directory / layout.METRICS_FILE],
+            settings={**self.fingerprint, **metadata, fingerprint.RUN_ID_KEY: run_id},
+            start_time=self.start_time,
+            after_save=self._upload_checkpoint,
+        )
         batch_tokens = math.prod(data.batch_shape)
 
         def compute_step_time(record: dict[str, Any]) -> dict[str, float]:
             return {"step_seconds": round(batch_tokens / record["tokens_per_second"], 6)}
 
-        callbacks = [MetricsCallback(compute_step_time), *callbacks]
+        callbacks = [metrics.MetricsCallback(compute_step_time), *callbacks]
         if is_primary_process := backends.distributed.is_primary_process():
             self._write_settings(lm, batch_tokens)  # first: it marks the directory as a run's
             lm.tokenizer.save_assets(self.directory)
             if splits:
                 splits.save_json(self.directory)
             self.location.upload_changes()  # fails now if the bucket is not writable
-            arguments = self.settings, self.directory, saver.run_id, saver.start_step
-            external_loggers = self._stack.enter_context(loggers.open_external_loggers(*arguments))
-            metrics_logger = MetricsLogger(self.directory / layout.METRICS_FILE)
-            callbacks += [metrics_logger, ProgressCallback(steps), external_loggers]
-        if self.settings.profile:  # Every process must pause at the same steps.
+            latest = self.latest_checkpoint
+            step = layout.read_marker(latest)["step"] if latest else 0
+            loggers = metrics.open_loggers(settings, self.directory, run_id, step)
+            callbacks += [self._stack.enter_context(loggers), metrics.ProgressCallback(steps)]
+        if settings.profile:  # Every process must pause at the same steps.
             callbacks.append(ProfilerCallback(self.directory / "profile"))
         callbacks.append(saver)
         if isinstance(lm.optimizer, MuonAdamW):
-            classes = (EvaluationCallback, ProgressCallback, checkpoint.Checkpoint)
+            classes = (EvaluationCallback, metrics.ProgressCallback, checkpoint.Checkpoint)
             listeners = [c.set_total_steps for c in callbacks if isinstance(c, classes)]
-            deadline = DeadlineCallback(self.start_time, self.settings.finish_in, listeners)
-            callbacks.insert(0, deadline)
+            callbacks.insert(0, DeadlineCallback(self.start_time, settings.finish_in, listeners))
             # A later `lm.fit` starts its own schedule, since this one ends at zero.
             self._stack.callback(setattr, lm.optimizer, "fixed_schedule", None)
         lm.fit(data, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
         if not saver.stopped:
             try:
-                self._save_final_model(lm, saver.find_latest_checkpoint())
+                final_checkpoint = saver.find_latest_checkpoint()
+                for directory in (saver.directory, saver.scratch):  # Frees space for the model.
+                    storage.prune_checkpoints(directory, keep=final_checkpoint)
+                self._save_final_model(lm, final_checkpoint)
             except BaseException:
                 saver.copy_after_error()
                 raise
@@ -198,6 +212,12 @@ class RunDirectory:
             report.write_report(self.directory)
             self.location.upload_changes()
         storage.synchronize_processes()  # so that every process sees the saved model
+
+    def _upload_checkpoint(self) -> None:
+        if self.location.mirror:  # A mirror deletes files only after it has uploaded the new ones.
+            latest = layout.find_latest_checkpoint([self._checkpoint_directory])
+            storage.prune_checkpoints(self._checkpoint_directory, keep=latest)
+            self.location.upload_changes()
 
     def _write_settings(self, lm: NanochatCausalLM, batch_tokens: int) -> None:
         device = backends.devices.get_device_info()
@@ -211,7 +231,6 @@ class RunDirectory:
         partial_directory = self.directory / layout.PARTIAL_MODEL_DIRECTORY
         if is_primary_process := backends.distributed.is_primary_process():
             delete_path(partial_directory)
-        storage.prune_checkpoints(self._checkpoint_directory, keep=final_checkpoint)
         lm.save_to_preset(partial_directory)
         if lm.backbone.get_lora_layers():
             lm.backbone.save_lora_weights(partial_directory / layout.ADAPTERS_FILE)
@@ -226,41 +245,10 @@ class RunDirectory:
         """Returns the output paths, the last record, `fields` and this invocation's seconds."""
         records = report.read_records(self.directory)
         initial = {k: v for k, v in records[0].items() if k.startswith("initial_")}
-        last = {k: v for k, v in records[-1].items() if k not in NON_SCALAR_FIELDS}
+        last = {k: v for k, v in records[-1].items() if k not in metrics.NON_SCALAR_FIELDS}
         last |= report.compute_median_speeds(records)
         names = {"model": layout.MODEL_DIRECTORY, "report": layout.REPORT_FILE}
         locations = {key: self.location / name for key, name in names.items()}
         paths = {key: str(x) for key, x in locations.items() if x.path.exists()}
-        summary = {"finished": self.is_finished, **paths, **initial, **last, **fields}
+        summary = {"finished": "model" in paths, **paths, **initial, **last, **fields}
         return summary | {"seconds": round(time.monotonic() - self.start_time, 1)}
-
-
-class _RunCheckpointCallback(checkpoint.Checkpoint):
-    """Also stores the id under which a run is logged, and uploads each checkpoint to a bucket."""
-
-    def __init__(
-        self, run: RunDirectory, resume_from: Path | None, metadata: fingerprint.Fingerprint
-    ) -> None:
-        super().__init__(
-            run.directory / layout.CHECKPOINTS_DIRECTORY,
-            save_interval=run.settings.save_interval,
-            save_every=run.settings.save_every,
-            time_limit=run.settings.time_limit,
-            resume_from=resume_from,
-            scratch=run.settings.scratch,
-            files=[run.directory / layout.METRICS_FILE],
-            settings=run.fingerprint | dict(metadata),
-        )
-        self.start_time, self.location = run.start_time, run.location
-        marker = layout.read_marker(run.latest_checkpoint) if run.latest_checkpoint else {}
-        self.run_id = marker.get("run_id") or uuid.uuid4().hex
-        self.start_step = marker.get("step", 0)
-
-    def build_marker(self, step: int) -> dict[str, Any]:
-        return super().build_marker(step) | {"run_id": self.run_id}
-
-    def on_save_end(self) -> None:
-        if self.location.mirror:  # A mirror deletes files only after it has uploaded the new ones.
-            latest = layout.find_latest_checkpoint([self.directory])
-            storage.prune_checkpoints(self.directory, keep=latest)
-            self.location.upload_changes()

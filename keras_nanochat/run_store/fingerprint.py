@@ -28,8 +28,8 @@ type Fingerprint = Mapping[str, Any]
 # A run keeps the version that it started with: 1 for release 0.2.0, and 2 for 0.3.0.
 VERSION_KEY, VERSION = "fingerprint version", 3
 INITIAL_MODEL_KEY, FINAL_MODEL_KEY = "initial model identity", "final model"
-COUNTS_KEY = "input counts identity"
-METADATA_KEYS = {VERSION_KEY, FINAL_MODEL_KEY, COUNTS_KEY}  # stored, and never compared
+COUNTS_KEY, RUN_ID_KEY = "input counts identity", "run_id"
+METADATA_KEYS = {VERSION_KEY, FINAL_MODEL_KEY, COUNTS_KEY, RUN_ID_KEY}  # stored, and never compared
 RESUMABLE_KEYS = {"validation data", "total steps"}  # These may change when a run resumes.
 UNRECORDED = "unrecorded"  # the hash of an argument that an older run had, and hashed only in part
 
@@ -72,7 +72,10 @@ def get_flag_defaults(saved: Fingerprint, recipe: str, depth: int) -> dict[str, 
 
 def read_checkpoint_fingerprint(checkpoint: Path | None) -> dict[str, Any]:
     """Returns the fingerprint in `checkpoint`, or {} if `checkpoint` is None."""
-    return migrate_fingerprint(layout.read_marker(checkpoint)["settings"]) if checkpoint else {}
+    if checkpoint is None:
+        return {}
+    marker = layout.read_marker(checkpoint)  # Release 0.3.0 stored the id beside the settings.
+    return migrate_fingerprint({RUN_ID_KEY: marker.get(RUN_ID_KEY)} | marker["settings"])
 
 
 def read_fingerprint(directory: Path) -> dict[str, Any]:
@@ -194,29 +197,33 @@ def build_fit_fingerprint(
     lm: NanochatCausalLM, dataset: BatchDataset, steps: int, saved: Fingerprint
 ) -> dict[str, Any]:
     """Returns the fingerprint of a call of `fit`, which may continue the run `saved`."""
-    objective, is_repeated = lm.trainer_state.objective, is_trained_by(lm, saved)
     optimizer_config = {"update_options": None, "parameter_groups": None}
     optimizer_config |= lm.optimizer.get_config()
+    common = {
+        VERSION_KEY: saved.get(VERSION_KEY, VERSION),
+        **{f"optimizer {name}": x for name, x in optimizer_config.items() if name != "name"},
+        "optimizer": type(lm.optimizer).__name__,
+        "optimizer code": compute_code_hash(type(lm.optimizer)),
+        "trainable weights": len(lm.trainable_weights),
+        "updates": steps,
+        "tokenizer identity": lm.preprocessor and compute_tokenizer_hash(lm.tokenizer),
+    }
+    if not isinstance(lm, NanochatCausalLM):  # a model from `convert`
+        return common | lm.get_resume_config() | dict(dataset.get_resume_config())
+    objective, is_repeated = lm.trainer_state.objective, is_trained_by(lm, saved)
     known_keys = (*ARCHITECTURE_FIELDS, *serialization.STATE_KEYS, *serialization.KERAS_KEYS)
     arguments = {k: v for k, v in lm.backbone.get_config().items() if k not in known_keys}
     arguments_json = json.dumps(
         arguments, default=lambda x: getattr(x, "__name__", type(x).__name__)
     )
-    return {
-        VERSION_KEY: saved.get(VERSION_KEY, VERSION),
+    return common | {
         **dataclasses.asdict(lm.backbone.architecture),
         **dataclasses.asdict(lm.recipe),
-        **{f"optimizer {name}": x for name, x in optimizer_config.items() if name != "name"},
-        "optimizer": type(lm.optimizer).__name__,
-        "optimizer code": compute_code_hash(type(lm.optimizer)),
-        "trainable weights": len(lm.trainable_weights),
         "precision": lm.planner.select_dtype()[0],
-        "updates": steps,
         INITIAL_MODEL_KEY: saved[INITIAL_MODEL_KEY] if is_repeated else compute_model_hash(lm),
         layout.SUBCLASS_ARGUMENTS_KEY: json.loads(arguments_json),
         "backbone code": compute_code_hash(type(lm.backbone)),
         "backbone arguments code": compute_code_hash(arguments or None),
-        "tokenizer identity": lm.preprocessor and compute_tokenizer_hash(lm.tokenizer),
         "loss code": compute_code_hash(objective.loss, ignored=[lm, lm.backbone]),
         **objective.get_resume_config(),
         **dataset.get_resume_config(),

@@ -9,6 +9,7 @@ from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint, find_run_model
 from keras_nanochat.generation.model_runner import select_default_dtype
 from keras_nanochat.run_store import layout
+from keras_nanochat.run_store.fingerprint import INITIAL_MODEL_KEY, read_fingerprint
 from keras_nanochat.utils.logging import logger
 
 type ModelSource = NanochatCausalLM | str | os.PathLike
@@ -53,6 +54,8 @@ def load_final_weights(lm: NanochatCausalLM, preset_directory: Path) -> None:
         for weight in lm.backbone.weights:
             weight.assign(keras.ops.cast(final_weights[weight.path], weight.dtype))
     lm.is_chat_model = True
+    # A run of release 0.3.0 has no hash of its result, by which to recognize `lm` next time.
+    lm.initial_model_hash = read_fingerprint(preset_directory.parent).get(INITIAL_MODEL_KEY)
     logger.info(f"The model now has the weights of {preset_directory}.")
 
 

@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import math
 import os
 import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import filelock
 import keras
@@ -20,9 +19,6 @@ from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.dataset import DatasetState
 from keras_nanochat.run_store import layout
 from keras_nanochat.utils.files import count_file_bytes, delete_path, write_atomically
-
-if TYPE_CHECKING:
-    import orbax.checkpoint as ocp
 
 SAVE_TIMEOUT_SECONDS = 6 * 3600  # Orbax's default is too short for a mounted cloud drive.
 # Colab's Google Drive uploads in the background, and does not report when a file is stored.
@@ -49,16 +45,11 @@ def synchronize_processes() -> None:
     backends.distributed.all_reduce_max([0])
 
 
-def _create_shared_name() -> str:
-    """Returns a new filename that is the same in all processes."""
-    return f".save_check_{backends.distributed.all_reduce_max([secrets.randbits(30)])[0]}"
-
-
 def check_shared_directory(directory: Path) -> None:
     """Raises `OSError` in every process unless each can read what the others write there."""
     if (process_count := backends.distributed.get_process_count()) == 1:
         return
-    name = _create_shared_name()
+    name = f".save_check_{backends.distributed.all_reduce_max([secrets.randbits(30)])[0]}"
     paths = [directory / f"{name}_{index}" for index in range(process_count)]
     own_path, cause = paths[backends.distributed.get_process_index()], None
     try:
@@ -79,28 +70,6 @@ def check_shared_directory(directory: Path) -> None:
         ) from cause
 
 
-def check_distributed_save(directory: Path, lm: NanochatCausalLM) -> None:
-    """With several processes, saves the smallest weight as a checkpoint would, and deletes it."""
-    if backends.distributed.get_process_count() == 1:
-        return
-    path = directory.resolve() / _create_shared_name()
-    variable = min(lm.weights, key=lambda weight: math.prod(weight.shape))
-    try:
-        writer, value = create_writer(), backends.distributed.get_checkpoint_value(variable)
-        if backends.distributed.is_shard_writer():
-            writer.save(path, {"weight": value})
-        writer.wait_until_finished()
-    except (OSError, ValueError, RuntimeError) as error:
-        raise OSError(
-            f"A test save in {directory} failed, so no checkpoint could be saved: {error!s:.300}\n"
-            "Start every process with a `coordinator`, or call `keras_nanochat.distribute()` "
-            "before any other JAX operation."
-        ) from error
-    synchronize_processes()
-    if backends.distributed.is_primary_process():
-        delete_path(path)
-
-
 def check_step_directories(directory: Path, steps: range) -> None:
     """Raises `FileExistsError` if a save at one of `steps` would replace someone else's files."""
     for path in directory.glob(layout.STEP_DIRECTORY_PATTERN):
@@ -113,14 +82,13 @@ def check_step_directories(directory: Path, steps: range) -> None:
 
 def get_checkpoint_variables(lm: NanochatCausalLM) -> dict[str, keras.Variable]:
     """Returns the model and optimizer variables, keyed independently of automatic layer names."""
-    weights = {f"weights.{v.path.replace('/', '.')}": v for v in lm.weights}
-    optimizer_variables = enumerate(lm.optimizer.variables)
-    return weights | {f"optimizer.{i:04d}.{v.name}": v for i, v in optimizer_variables}
-
-
-def get_checkpoint_bytes(directory: Path) -> int:
-    """Returns the total size of the checkpoints in `directory`."""
-    return count_file_bytes(directory, f"{layout.STEP_DIRECTORY_PATTERN}/**/*")
+    weight_ids = set(map(id, lm.weights))
+    seed_states = [variable for variable in lm.variables if id(variable) not in weight_ids]
+    return {
+        **{f"weights.{v.path.replace('/', '.')}": v for v in lm.weights},
+        **{f"seeds.{index}": v for index, v in enumerate(seed_states)},
+        **{f"optimizer.{index:04d}.{v.name}": v for index, v in enumerate(lm.optimizer.variables)},
+    }
 
 
 def _delete_checkpoint(checkpoint: Path) -> None:
@@ -140,11 +108,6 @@ def _delete_checkpoint(checkpoint: Path) -> None:
         checkpoint.rmdir()
 
 
-def is_on_drive(path: Path) -> bool:
-    """Returns whether `path` is in a Google Drive that Colab has mounted."""
-    return any(path.resolve().is_relative_to(directory) for directory in DRIVE_DIRECTORIES)
-
-
 def _list_drive_fallbacks(directory: Path) -> list[Path]:
     """Returns the checkpoints whose successor, or the run's model, may not be uploaded yet."""
     checkpoints = filter(layout.is_intact, layout.list_checkpoints([directory]))
@@ -162,11 +125,21 @@ def prune_checkpoints(directory: Path, keep: Path | None) -> None:
     """Deletes the checkpoints in `directory`, except `keep` and those that Drive still needs."""
     if not backends.distributed.is_primary_process():
         return
-    fallbacks = _list_drive_fallbacks(directory) if is_on_drive(directory) else []
+    is_on_drive = any(map(directory.resolve().is_relative_to, DRIVE_DIRECTORIES))
+    fallbacks = _list_drive_fallbacks(directory) if is_on_drive else []
     kept = {path.resolve() for path in (keep, *fallbacks) if path}
     for checkpoint in list(directory.glob(layout.STEP_DIRECTORY_PATTERN)):
         if checkpoint.resolve() not in kept:
             _delete_checkpoint(checkpoint)
+
+
+def copy_checkpoint(checkpoint: Path, directory: Path) -> None:
+    """Replaces the checkpoints in `directory`, before the copy only if the disk is too full."""
+    previous = next(filter(layout.is_intact, layout.list_checkpoints([directory])), None)
+    has_space = shutil.disk_usage(directory).free > count_file_bytes(checkpoint, "**/*")
+    prune_checkpoints(directory, keep=previous if has_space else None)
+    layout.copy_entries(checkpoint.parent, directory, [checkpoint.name])
+    prune_checkpoints(directory, keep=directory / checkpoint.name)
 
 
 def _flush_file(path: Path) -> None:
@@ -183,7 +156,7 @@ def _wrap_save_errors(checkpoint: Path) -> Iterator[None]:
             _delete_checkpoint(checkpoint)
         raise OSError(
             f"Could not save {checkpoint}: {str(error).splitlines()[0][:300]}\nAny earlier "
-            "checkpoint is intact. Free disk space, and repeat the call."
+            "checkpoint is intact. Fix the cause, such as a full disk, and repeat the call."
         ) from error
 
 
@@ -194,30 +167,25 @@ def _write_dataset_state(path: Path, fields: dict[str, Any]) -> None:
     _flush_file(path)
 
 
-def create_writer() -> "ocp.AsyncCheckpointer":
-    """Returns Orbax's writer. Orbax is imported on first use, which takes a second."""
-    import orbax.checkpoint as ocp
-
-    return ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), SAVE_TIMEOUT_SECONDS)
-
-
 def start_async_save(
     directory: Path,
     lm: NanochatCausalLM,
     marker: Mapping[str, object],
     dataset_state: DatasetState,
     files: Sequence[Path],
-    is_training: bool = True,
-) -> Callable[[], None]:
+    is_training: bool,
+) -> Callable[[Callable[[], None]], None]:
     """Copies the state of `marker["step"]` to host memory, after which training may continue.
 
-    Returns a function that completes the checkpoint and may run in any thread. A failure leaves
-    earlier checkpoints intact. If `is_training` is false, state that is already in host memory is
-    not copied, and must not change until the checkpoint is complete.
+    Returns a function for any thread, which completes the checkpoint and then calls its argument. A
+    failure leaves earlier checkpoints intact. If `is_training` is false, state that is already in
+    host memory is not copied, and must not change until the checkpoint is complete.
     """
+    import orbax.checkpoint as ocp  # on first use, because the import takes a second
+
     checkpoint = directory.resolve() / f"step_{marker['step']:08d}"
     is_primary_process = backends.distributed.is_primary_process()
-    writer = create_writer()
+    writer = ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), SAVE_TIMEOUT_SECONDS)
     with _wrap_save_errors(checkpoint):
         prune_checkpoints(directory, keep=layout.find_latest_checkpoint([directory]))
         if is_primary_process:
@@ -238,7 +206,7 @@ def start_async_save(
                 _write_dataset_state(checkpoint / f"stream_{stream}.npz", fields)
             writer.save(checkpoint / "state", state)
 
-    def finish_save() -> None:
+    def finish_save(after_save: Callable[[], None]) -> None:
         with _wrap_save_errors(checkpoint):
             writer.wait_until_finished()  # on every process
             if is_primary_process:
@@ -248,19 +216,9 @@ def start_async_save(
                 with write_atomically(checkpoint / layout.MARKER_FILE) as temporary_path:
                     temporary_path.write_text(json.dumps(contents, indent=2))
                     _flush_file(temporary_path)
+        after_save()
 
     return finish_save
-
-
-def has_optimizer_state(checkpoint: Path, lm: NanochatCausalLM) -> bool:
-    """Returns whether `checkpoint` has exactly the variables of `lm` and its optimizer."""
-    import orbax.checkpoint as ocp
-
-    reader = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
-    with layout.wrap_checkpoint_errors(checkpoint, "state/"):
-        stored = reader.metadata(checkpoint.resolve() / "state").item_metadata
-        shapes = {name: tuple(stored[name].shape) for name in stored}
-    return shapes == {name: tuple(v.shape) for name, v in get_checkpoint_variables(lm).items()}
 
 
 def restore_variables(checkpoint: Path, lm: NanochatCausalLM, name_prefix: str = "") -> None:

@@ -80,6 +80,7 @@ def test_run_ends_near_its_deadline_when_the_speed_changes(monkeypatch, get_step
     assert 520 < clock[0] < 565  # A tenth of the 600 seconds is reserved for saving.
 
 
+@pytest.mark.one_backend
 def test_finish_in_gives_a_finished_model_and_survives_a_resume(corpus, tmp_path):
     flags = TOY_FLAGS | {"num_iterations": 1000, "warmup_steps": 0, "save_every": 8}
     stopped = tmp_path / "stopped"

@@ -13,11 +13,11 @@ from helpers import BACKEND, TOY_FLAGS, build_tiny_lm, format_flags, jax_only, r
 
 import keras_nanochat as kn
 from keras_nanochat import backends
-from keras_nanochat.callbacks.progress import ProgressCallback
+from keras_nanochat.callbacks.metrics import ProgressCallback
 from keras_nanochat.run_store import storage
 
 PROGRESS_SCRIPT = """
-from keras_nanochat.callbacks.progress import ProgressCallback
+from keras_nanochat.callbacks.metrics import ProgressCallback
 callback = ProgressCallback(100)
 callback.on_train_begin()
 for step in (1, 2, 3):
@@ -72,11 +72,11 @@ def test_resumed_run_continues_its_logs_with_the_scheduled_rate(corpus, tmp_path
 
 @pytest.mark.skipif(BACKEND != "torch", reason="on JAX, Orbax uses the model's own platform")
 def test_jax_is_restricted_to_the_cpu_before_orbax_starts(monkeypatch, tmp_path):
-    platforms, create_writer = [], storage.create_writer
+    platforms, start_save = [], storage.start_async_save
     monkeypatch.setattr(
         storage,
-        "create_writer",
-        lambda: platforms.append(jax.config.jax_platforms) or create_writer(),
+        "start_async_save",
+        lambda *args: platforms.append(jax.config.jax_platforms) or start_save(*args),
     )
     jax.config.update("jax_platforms", None)
     build_tiny_lm(num_layers=1).fit(["text"], callbacks=[kn.Checkpoint(tmp_path)], verbose=0)

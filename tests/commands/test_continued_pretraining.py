@@ -1,11 +1,18 @@
 """`pretrain --model`."""
 
 import pytest
-from helpers import REFERENCE_DIRECTORY, UPSTREAM_CHECKPOINT, read_jsonl
+from helpers import (
+    REFERENCE_DIRECTORY,
+    UPSTREAM_CHECKPOINT,
+    generate_stories,
+    read_jsonl,
+    write_jsonl,
+)
 
 import keras_nanochat as kn
 from keras_nanochat.commands import continued_pretraining
 from keras_nanochat.config.commands.pretrain import PretrainSettings
+from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
 
 pytestmark = pytest.mark.one_backend
 PRESET = REFERENCE_DIRECTORY / "release_0.2.0" / "base"
@@ -28,6 +35,21 @@ def test_preset_continues_for_one_epoch_from_its_own_loss(corpus, tmp_path):
     assert kn.pretrain(corpus, tmp_path, **flags)["loss"] == summary["loss"]
     with pytest.raises(ValueError, match="model was"):
         kn.pretrain(corpus, tmp_path, **flags | {"model": UPSTREAM_CHECKPOINT})
+
+
+@pytest.mark.parametrize("names", ["ab", "ba", "aa"])
+def test_default_length_is_one_epoch_of_a_corpus_in_two_languages(tmp_path, names):
+    texts = generate_stories(300), ["的一是不了人我在有" * (1 + index % 9) for index in range(300)]
+    for name in names:
+        parts = (part for part, part_name in zip(texts, names, strict=True) if part_name == name)
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": text} for part in parts for text in part])
+    chunks = load_split(find_corpus_splits(tmp_path), "train")
+    settings = PretrainSettings(data="", out="", model=PRESET, total_batch_size=64)
+    lm = continued_pretraining.load_model(settings, {})
+    documents = (text for chunk in chunks for text in chunk.read_documents())
+    token_count = sum(1 + len(lm.tokenizer.encode(text)) for text in documents)
+    steps = continued_pretraining.plan_training(lm, settings, chunks, {})[1].steps
+    assert 64 * steps == pytest.approx(token_count, rel=0.05)
 
 
 def test_flags_apply_even_if_they_equal_their_defaults():

@@ -22,7 +22,7 @@ from keras_nanochat.run_store import storage
 RELEASE_DIRECTORY = REFERENCE_DIRECTORY / "release_0.2.0"
 
 
-@pytest.mark.parametrize("name", stored_formats.RUN_NAMES)
+@pytest.mark.parametrize("name", stored_formats.RUN_NAMES["0.2.0"])
 def test_interrupted_run_of_release_0_2_0_loads(name, capsys):
     lm = kn.from_preset(RELEASE_DIRECTORY / name)
     assert "Loading step 3 of 6" in capsys.readouterr().err

@@ -1,4 +1,6 @@
 import copy
+import functools
+import itertools
 import json
 import os
 import resource
@@ -29,6 +31,7 @@ import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.config.commands.fields import parse_duration
 from keras_nanochat.run_store import layout, storage
+from keras_nanochat.utils.files import count_file_bytes
 
 
 class StepActionCallback(kn.UpdateCallback):
@@ -63,11 +66,24 @@ def fit_on_corpus(corpus, *callbacks, packing="crop", trained=False, **options):
     return lm
 
 
-@pytest.mark.parametrize("packing", ["keep", "crop"])
-def test_resume_is_exact_after_time_limit_signals_and_crash(corpus, tmp_path, packing):
-    expected, losses = LossRecorder(), LossRecorder()
+@pytest.fixture(scope="module")
+def get_reference(corpus):
+    """Returns the model and the losses of an uninterrupted run, by packing."""
+
+    @functools.cache
+    def fit_reference(packing):
+        losses = LossRecorder()
+        return fit_on_corpus(corpus, losses, packing=packing), losses
+
+    return fit_reference
+
+
+@pytest.mark.parametrize("packing", [pytest.param("keep", marks=pytest.mark.one_backend), "crop"])
+def test_resume_is_exact_after_time_limit_signals_and_crash(
+    corpus, get_reference, tmp_path, packing
+):
+    (uninterrupted, expected), losses = get_reference(packing), LossRecorder()
     handler = signal.getsignal(signal.SIGINT)
-    uninterrupted = fit_on_corpus(corpus, expected, packing=packing)
 
     def run_invocation(*callbacks, **options):
         return fit_on_corpus(
@@ -108,7 +124,8 @@ def test_texts_and_other_optimizers_resume_exactly(tmp_path):
     assert_same_weights(run_invocation(), run_invocation(kn.Checkpoint(tmp_path)))
 
 
-def test_full_disk_preserves_previous_checkpoint(corpus, tmp_path, monkeypatch):
+@pytest.mark.one_backend
+def test_full_disk_preserves_previous_checkpoint(corpus, get_reference, tmp_path, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     checkpoint = kn.Checkpoint(tmp_path, save_every=2)
     limit_file_size = StepActionCallback(
@@ -126,7 +143,7 @@ def test_full_disk_preserves_previous_checkpoint(corpus, tmp_path, monkeypatch):
         usage = shutil.disk_usage(tmp_path)._replace(free=1000)
         patch.setattr(shutil, "disk_usage", lambda path: usage)
         fit_on_corpus(corpus, kn.Checkpoint(tmp_path))
-    assert_same_weights(fit_on_corpus(corpus), fit_on_corpus(corpus, kn.Checkpoint(tmp_path)))
+    assert_same_weights(get_reference("crop")[0], fit_on_corpus(corpus, kn.Checkpoint(tmp_path)))
 
 
 @pytest.mark.one_backend
@@ -137,7 +154,7 @@ def test_out_has_the_latest_checkpoint_after_an_error(corpus, tmp_path, monkeypa
         fit_on_corpus(corpus, losses, crash, kn.Checkpoint(out, scratch=scratch, save_every=2))
     assert (list_steps(out), list_steps(scratch)) == ([4], [2, 4])
 
-    checkpoint_bytes = storage.get_checkpoint_bytes(out)
+    checkpoint_bytes = count_file_bytes(out, "**/*")
     # Drive has uploaded only the small files of the latest checkpoint, and `out` is nearly full.
     (out / "step_00000004").rename(tmp_path / "copy")
     (scratch / "step_00000002").rename(out / "step_00000002")
@@ -152,6 +169,24 @@ def test_out_has_the_latest_checkpoint_after_an_error(corpus, tmp_path, monkeypa
     assert "step_00000004 has missing or truncated files" in capsys.readouterr().err
     assert resumed_losses.values[:4] == losses.values[2:]
     assert checkpoint.find_latest_checkpoint() == scratch / "step_00000012"
+
+
+@pytest.mark.one_backend
+def test_download_outage_saves_the_last_completed_step(
+    corpus, get_reference, tmp_path, monkeypatch
+):
+    iterate_batches, losses = kn.data.Pretraining.iterate_batches, LossRecorder()
+
+    def iterate_until_outage(*args):
+        yield from itertools.islice(iterate_batches(*args), 7)
+        raise OSError("Could not fetch a shard")
+
+    checkpoint = kn.Checkpoint(tmp_path / "out", scratch=tmp_path / "scratch")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Could not fetch"):
+        patch.setattr(kn.data.Pretraining, "iterate_batches", iterate_until_outage)
+        fit_on_corpus(corpus, losses, checkpoint)
+    assert list_steps(tmp_path / "out") == [len(losses.values)]
+    assert_same_weights(fit_on_corpus(corpus, losses, checkpoint), get_reference("crop")[0])
 
 
 @jax_only
@@ -183,6 +218,7 @@ def read_file_contents(directory):
     return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
+@pytest.mark.one_backend
 def test_pretrain_resumes_rejects_changes_and_never_overwrites(corpus, tmp_path):
     settings = TOY_FLAGS | {"num_iterations": 6, "scratch": tmp_path / "scratch"}
     first, second = tmp_path / "first", tmp_path / "second"
@@ -227,6 +263,7 @@ def test_a_stored_checkpoint_of_format_1_still_resumes(tmp_path):
     np.testing.assert_allclose(losses.values, expected[1:], rtol=0, atol=1e-4)
 
 
+@pytest.mark.one_backend
 def test_parse_duration():
     assert [parse_duration(d) for d in ("8h30m", "15m", "90s", "1.5h", 7)] == [
         30600,

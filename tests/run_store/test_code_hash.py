@@ -8,7 +8,10 @@ import threading
 import cloudpickle
 import pytest
 
-from keras_nanochat.utils.code_hash import compute_code_hash
+import keras_nanochat as kn
+from keras_nanochat.model.extensions.subclasses import describe_origin, find_backbone_class
+from keras_nanochat.utils.code_hash import PYTHON_TAG, compute_code_hash
+from keras_nanochat.utils.user_code import import_file
 
 pytestmark = pytest.mark.one_backend
 IMPORTS = "import dataclasses, enum, functools, re, keras, numpy as np, keras_nanochat as kn\n"
@@ -84,3 +87,20 @@ def test_object_without_a_readable_state_is_unidentified_unless_ignored():
     lock = threading.Lock()
     assert compute_code_hash(lambda: lock).startswith("unidentified (cannot pickle")
     assert compute_code_hash(lambda: lock, ignored=[lock]).startswith("cpython-")
+
+
+@pytest.mark.parametrize("python", [PYTHON_TAG, "another"])
+def test_stored_model_selects_its_own_class_among_those_of_its_name(tmp_path, monkeypatch, python):
+    monkeypatch.syspath_prepend(tmp_path)
+    name, classes = f"Backbone_{python[:4]}", []
+    for index in range(3):
+        source = f"class {name}(kn.NanochatBackbone):\n    scale = {index}"
+        (path := tmp_path / f"{name}_{index}.py").write_text(IMPORTS + source)
+        classes.append(getattr(import_file(path), name))
+    for cls in classes:
+        origin = describe_origin(cls) | {"python": python}
+        assert find_backbone_class(kn.NanochatBackbone, name, origin) is cls
+    origin |= dict.fromkeys(("module", "file", "code"), "of a file that is not imported")
+    with pytest.raises(ValueError, match=f"{name}_2 is another one"):
+        find_backbone_class(kn.NanochatBackbone, name, origin)
+    assert find_backbone_class(classes[0], name, origin) is classes[0]

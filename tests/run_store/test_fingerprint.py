@@ -61,9 +61,9 @@ def test_older_run_with_a_custom_loss_needs_one_and_then_stores_its_hash(capsys)
 
 def test_older_run_keeps_the_defaults_of_its_release():
     saved = fingerprint.migrate_fingerprint(RELEASE_0_3_0)
-    settings = build_settings(depth=12, recipe="fast", lookahead=0.1)
-    assert settings.learnable_rmsnorm and settings.scale_smear_lr
-    old = settings.with_defaults(fingerprint.get_flag_defaults(saved, "fast", 12))
+    old = build_settings(depth=12, recipe="fast", lookahead=0.1)
+    assert old.learnable_rmsnorm and old.scale_smear_lr
+    old.apply_defaults(fingerprint.get_flag_defaults(saved, "fast", 12))
     assert (old.learnable_rmsnorm, old.scale_smear_lr, old.vocab_size) == (False, False, None)
     assert (old.small_batch_exponent, old.lookahead) == (0.25, 0.1)
 

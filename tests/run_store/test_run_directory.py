@@ -143,6 +143,7 @@ def test_earlier_checkpoint_of_another_run_is_kept(tmp_path, flag):
     assert read_files(other) == before
 
 
+@pytest.mark.verify
 def test_finished_run_rejects_another_untrained_model(corpus, tmp_path):
     for name, layer_count in (("first", 1), ("second", 2)):
         build_tiny_lm(trained=False, num_layers=layer_count).save_to_preset(tmp_path / name)

@@ -1,15 +1,14 @@
 """The flags that set a model's architecture and recipe."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.commands.data import TokenizerSettings
-from keras_nanochat.config.commands.step import StepSettings
+from keras_nanochat.config.commands.run import StepSettings
 from keras_nanochat.config.recipe import Recipe, get_named_defaults
 
 
@@ -68,22 +67,17 @@ class ModelSettings(StepSettings, OptionalFlags):
         values = {name: getattr(self, name) for name in MODEL_DEFAULTS}
         vars(self)["_given"] = {name: value for name, value in values.items() if value is not None}
         flags = MODEL_DEFAULTS | self.given_flags
-        self._resolve_flags(get_named_defaults(flags["recipe"], flags["depth"]))
+        self.apply_defaults(get_named_defaults(flags["recipe"], flags["depth"]))
 
     @property
     def given_flags(self) -> dict[str, Any]:
         """The flags of the model that the caller passed, even those that equal their default."""
         return vars(self)["_given"]
 
-    def _resolve_flags(self, defaults: Mapping[str, Any]) -> None:
+    def apply_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Sets each flag that was not given to its value in `defaults` or `MODEL_DEFAULTS`."""
         vars(self).update(MODEL_DEFAULTS | dict(defaults) | self.given_flags)
         self.build_recipe()  # checks the values
-
-    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
-        """Returns a copy in which `defaults` replaces the named recipe's defaults."""
-        settings = copy.copy(self)
-        settings._resolve_flags(defaults)
-        return settings
 
     def get_architecture_flags(self) -> dict[str, Any]:
         """Returns the flags that have the name of an `Architecture` field."""

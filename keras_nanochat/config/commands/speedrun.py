@@ -5,7 +5,7 @@ from pathlib import Path
 
 from keras_nanochat.config.commands.data import DownloadSettings
 from keras_nanochat.config.commands.fields import check_field_ranges, parse_duration
-from keras_nanochat.config.commands.step import StepSettings
+from keras_nanochat.config.commands.run import StepSettings
 from keras_nanochat.config.recipe import RecipeName
 
 TASKS = ("core", "arc_easy", "arc_challenge", "mmlu", "gsm8k", "chatcore", "arithmetic")

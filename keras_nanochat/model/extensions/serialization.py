@@ -63,7 +63,8 @@ def load_backbone[Backbone: BaseBackbone](
             logger.info(f"{source.name} has untrained weights and a tokenizer meant for testing.")
         # Fields that the preset leaves out, such as `short_window`, follow the overrides.
         return cls(**keras_preset.BUILT_IN_PRESETS[source.name]["architecture"] | overrides)
-    stored_class = subclasses.find_backbone_class(cls, getattr(source, "registered_name", None))
+    name, origin = getattr(source, "registered_name", None), getattr(source, "origin", {})
+    stored_class = subclasses.find_backbone_class(cls, name, origin)
     if not issubclass(stored_class, cls):
         return _convert_backbone(cls, stored_class, source, load_weights, overrides)
     architecture = source.read_architecture()
@@ -167,4 +168,5 @@ def save_to_preset(
             keras_hub.models.Backbone.save_to_preset(backbone, str(directory), max_shard_size)
             saved = json.loads((directory / "config.json").read_text())
             saved["config"]["dtype"] = None  # keras-hub cannot load a preset with a mixed policy.
+            saved["origin"] = subclasses.describe_origin(type(backbone))
             (directory / "config.json").write_text(json.dumps(saved, indent=4))

@@ -3,7 +3,9 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator
+import os
+import sys
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 import keras
@@ -11,6 +13,9 @@ import keras
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.model.base import BaseBackbone
+from keras_nanochat.utils.code_hash import PYTHON_TAG, compute_code_hash
+from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.logging import logger
 
 BASE_CLASS_NAME = "keras_nanochat>NanochatBackbone"
 
@@ -70,15 +75,42 @@ def _iterate_subclasses[T](cls: type[T]) -> Iterator[type[T]]:
         yield from _iterate_subclasses(subclass)
 
 
-def find_backbone_class(cls: type[BaseBackbone], registered_name: str | None) -> type[BaseBackbone]:
-    """Returns the class that a preset names, among those already defined. It imports nothing."""
+def describe_origin(cls: type[BaseBackbone]) -> dict[str, str | None]:
+    """Returns what a stored model records to tell `cls` from other classes of its name."""
+    path = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    file_hash = path and compute_fingerprint([os.fsencode(os.path.realpath(path))])
+    code_hash = compute_code_hash(cls)
+    return {"python": PYTHON_TAG, "module": cls.__module__, "file": file_hash, "code": code_hash}
+
+
+def find_backbone_class(
+    cls: type[BaseBackbone], registered_name: str | None, origin: Mapping[str, str | None]
+) -> type[BaseBackbone]:
+    """Returns the class of a stored model, among those already defined. It imports nothing.
+
+    That is `cls` if it has the stored name, or else the class of that name whose code or, failing
+    that, whose file is the one in `origin`.
+    """
     get_name, name = keras.saving.get_registered_name, registered_name or BASE_CLASS_NAME
     base_class = next(x for x in cls.__mro__ if get_name(x) == BASE_CLASS_NAME)
-    for candidate in (*_iterate_subclasses(cls), *_iterate_subclasses(base_class)):
-        if get_name(candidate) == name:
-            return candidate
+    if name in (get_name(cls), BASE_CLASS_NAME):
+        return cls if name == get_name(cls) else base_class
+    classes: Iterator[type[BaseBackbone]] = _iterate_subclasses(base_class)
+    candidates = [candidate for candidate in classes if get_name(candidate) == name]
+    # Code hashes differ between Python versions, and release 0.3.0 stored at most the module.
+    is_comparable = origin.get("python") == PYTHON_TAG
+    for key in ("code", "file") if is_comparable else ("module",):
+        for candidate in candidates:
+            if describe_origin(candidate)[key] == origin.get(key):
+                if key == "file":
+                    logger.warning(f"The code of {name} has changed since this model was saved.")
+                return candidate
+    modules = sorted({candidate.__module__ for candidate in candidates})
+    if len(modules) == 1 and not is_comparable and origin.get("module") in (None, "__main__"):
+        return candidates[0]
+    others = f" The class of that name in {', '.join(modules)} is another one." if modules else ""
     raise ValueError(
-        f"The model is a custom subclass, {name!r}, which this process has not defined. Loading "
-        "never runs a preset's code: import the file that defines the class first, or pass "
-        "`--import-file FILE.py` on the command line."
+        f"The model is a custom subclass, {name!r}, which this process has not defined.{others} "
+        f"Loading never runs a preset's code: import {origin.get('module') or 'its module'} first, "
+        "pass `--import-file FILE.py` on the command line, or call the class's own `from_preset`."
     )
