@@ -94,7 +94,7 @@ def _score_with_cache(
     max_length = max(starts) + max(len(group.branches[0][0]) for group in groups)
     capacity = round_up_to_bucket(max_length + PREFILL_CHUNK_SIZE, 2 * PREFILL_CHUNK_SIZE)
     cache = runner.allocate_cache(batch_size, capacity)
-    cache = runner.prefill(weights, cache, prefixes, use_short_chunks=True)
+    cache = runner.prefill(weights, cache, prefixes)
     states, targets = [], {}
     for branches in itertools.zip_longest(*(x.branches for x in groups), fillvalue=EMPTY_BRANCH):
         hidden, cache = runner.extend_sequences(weights, cache, [x for x, _ in branches], starts)

@@ -80,7 +80,8 @@ class TextStream(Iterator[str]):
     def __init__(self, engine: Engine, prompt: list[int], **settings: Any) -> None:
         if settings.get("num_samples", 1) != 1:
             raise ValueError("A chat has one reply. For several samples, use `Engine.generate`.")
-        self._tokens = engine.stream([prompt], **SAMPLING_DEFAULTS | settings)
+        sequences = engine.create_sequences([prompt], **SAMPLING_DEFAULTS | settings)
+        self._tokens = engine.decode_sequences(sequences, is_streaming=True, reuses_prefixes=True)
         self._detokenizer = Detokenizer(engine.lm.tokenizer)
 
     def __next__(self) -> str:

@@ -111,7 +111,7 @@ class Engine:
         """
         sequences = self.create_sequences(prompts, *args, **kwargs)
         results: list[list[Token]] = [[] for _ in sequences]
-        for token in self._decode_sequences(sequences, is_streaming=False):
+        for token in self.decode_sequences(sequences):
             results[token.row].append(token)
         return results
 
@@ -132,7 +132,7 @@ class Engine:
         ```
         """
         sequences = self.create_sequences(prompts, *args, **kwargs)
-        return self._decode_sequences(sequences, is_streaming=True)
+        return self.decode_sequences(sequences, is_streaming=True)
 
     def create_sequences(
         self,
@@ -200,12 +200,11 @@ class Engine:
         limit = MAX_BATCH_SIZE * backends.sharding.get_replica_count()
         return self.batch_size or min(int(budget or CPU_CACHE_BYTES) // cache_bytes, limit)
 
-    def _decode_sequences(
-        self, sequences: list[SequenceState], is_streaming: bool
-    ) -> Iterator[Token]:
+    def decode_sequences(self, sequences: list[SequenceState], **options: bool) -> Iterator[Token]:
+        """Yields the tokens of `sequences`. `options` are those of `ShapePolicy`."""
         sequences = [sequence for sequence in sequences if sequence.remaining_tokens]
         length = max((len(s.prompt) + s.remaining_tokens for s in sequences), default=1)
-        policy = ShapePolicy(self.runner, self.compute_max_batch_size(length), is_streaming)
+        policy = ShapePolicy(self.runner, self.compute_max_batch_size(length), **options)
         scheduler = Scheduler(policy)
         for sequence in sequences:
             scheduler.add_request(sequence)

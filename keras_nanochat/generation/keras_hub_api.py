@@ -134,6 +134,7 @@ def _generate_continuations(
 def allocate_cache(lm: SamplingModel, batch_size: int, length: int) -> KVCache:
     """Returns a KV cache for `call_with_cache`, for sequences of up to `length` tokens."""
     sizes = kv_cache.compute_buffer_sizes(lm.backbone.architecture, length, length)
+    sizes = sizes if lm.backbone.supports_kv_cache else sizes[:1]
     return kv_cache.allocate_cache(
         lm.backbone.architecture, batch_size, sizes, lm.backbone.compute_dtype
     )

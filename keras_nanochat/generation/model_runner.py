@@ -1,6 +1,8 @@
 """The model's layers as a few compiled functions over a KV cache."""
 
 import functools
+import itertools
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -45,10 +47,12 @@ class ModelRunner:
             static=0,
         )
         self._resize_cache = jit.jit_function(kv_cache.resize_cache, static=2)
+        self.is_finite = jit.jit_function(lambda array: keras.ops.isfinite(array).all())
         self._copy_sequence = jit.jit_function(_copy_sequence, donate=0)
 
     def release_weights(self) -> None:
-        """Frees the packed copy of the kernels. `get_packed_weights` creates it again."""
+        """Frees the packed copy of the kernels, and the `prefill.CachedPrefix`es made with it."""
+        self.prefixes: list = []
         self._weights: Weights | None = None
         self._unchanged_checks: list[Callable[[], bool]] = []
 
@@ -144,14 +148,18 @@ class ModelRunner:
         """Returns each target's record of `logprobs`, for `[N, C]` hidden states."""
         return self._compute_records(weights, (), hidden, targets)[0]
 
-    def allocate_cache(self, batch_size: int, capacity: int) -> KVCache:
-        """Returns a cache for positions below `capacity`."""
+    def compute_buffer_sizes(self, capacity: int) -> tuple[int, ...]:
+        """Returns the slot count of each array of a cache, for positions below `capacity`."""
         sizes = kv_cache.compute_buffer_sizes(self.architecture, capacity)
-        return self._allocate_cache((batch_size, sizes))
+        return sizes if self.backbone.supports_kv_cache else sizes[:1]
+
+    def allocate_cache(self, batch_size: int, capacity: int) -> KVCache:
+        """Returns a zeroed cache."""
+        return self._allocate_cache((batch_size, self.compute_buffer_sizes(capacity)))
 
     def resize_cache(self, cache: KVCache, indices: Sequence[int], capacity: int) -> KVCache:
         """Returns a new cache with the sequences at `indices` of an old one."""
-        sizes = kv_cache.compute_buffer_sizes(self.architecture, capacity)
+        sizes = self.compute_buffer_sizes(capacity)
         return self._resize_cache(cache, np.array(indices, "int32"), sizes)
 
     def copy_sequence(self, cache: KVCache, index: int, source: KVCache, origin: int) -> KVCache:
@@ -161,31 +169,24 @@ class ModelRunner:
 
     def compute_cache_bytes(self, capacity: int) -> int:
         """Returns the size of one sequence's cache."""
-        slot_count = sum(kv_cache.compute_buffer_sizes(self.architecture, capacity))
+        slot_count = sum(kv_cache.compute_buffer_sizes(self.architecture, capacity)[1:])
         return slot_count * self.architecture.key_value_dim * (4 if self.dtype == "float32" else 2)
 
-    def prefill(
-        self,
-        weights: Weights,
-        cache: KVCache,
-        sequences: TokenSequences,
-        use_short_chunks: bool = False,
-        chunk_size: int = PREFILL_CHUNK_SIZE,
+    def prefill_chunks(
+        self, weights: Weights, cache: KVCache, ids: TokenSequences, sizes: list[int], start: int
     ) -> KVCache:
-        """Writes `sequences` to the cache, whose capacity must also hold the last chunk's padding.
-
-        `use_short_chunks` leaves a remainder of up to half a chunk to `extend_sequences`, which
-        costs a further compilation.
-        """
-        length = max(map(len, sequences))
-        if use_short_chunks and length % chunk_size <= chunk_size // 2:
-            length -= length % chunk_size
-        prefixes = [ids[:length] for ids in sequences]
-        for chunk in _iterate_chunks(prefixes, [0] * len(sequences), len(cache[0]), chunk_size):
+        """Writes sequences of `ids` from position `start` on, in a call for each of `sizes`."""
+        for chunk in _iterate_chunks(ids, [start] * len(ids), len(cache[0]), sizes):
             _, cache = self._prefill_chunk(weights, cache, *chunk)
-        if suffixes := [ids[length:] for ids in sequences if use_short_chunks]:
-            _, cache = self.extend_sequences(weights, cache, suffixes, list(map(len, prefixes)))
         return cache
+
+    def prefill(self, weights: Weights, cache: KVCache, sequences: TokenSequences) -> KVCache:
+        """Writes `sequences`, of which a remainder of up to half a chunk goes in short chunks."""
+        offsets = range(PREFILL_CHUNK_SIZE // 2, max(map(len, sequences)), PREFILL_CHUNK_SIZE)
+        sizes, length = [PREFILL_CHUNK_SIZE] * len(offsets), PREFILL_CHUNK_SIZE * len(offsets)
+        cache = self.prefill_chunks(weights, cache, sequences, sizes, 0)
+        suffixes, starts = [x[length:] for x in sequences], [len(x[:length]) for x in sequences]
+        return self.extend_sequences(weights, cache, suffixes, starts)[1]
 
     def extend_sequences(
         self,
@@ -197,7 +198,8 @@ class ModelRunner:
     ) -> tuple[np.ndarray, KVCache]:
         """Returns the `[B, T, C]` hidden states of `sequences` from `starts` on, and the cache."""
         outputs = [np.zeros((len(cache[0]), 0, self.architecture.hidden_dim), "float32")]
-        for chunk in _iterate_chunks(sequences, starts, len(cache[0]), chunk_size):
+        chunk_sizes = [chunk_size] * math.ceil(max(map(len, sequences)) / chunk_size)
+        for chunk in _iterate_chunks(sequences, starts, len(cache[0]), chunk_sizes):
             hidden, cache = self._compute_hidden_states(weights, cache, *chunk)
             outputs.append(hidden)
         return np.concatenate(list(map(keras.ops.convert_to_numpy, outputs)), axis=1), cache
@@ -229,15 +231,15 @@ def get_model_runner(lm: LanguageModel, dtype: str | None = None) -> ModelRunner
 
 
 def _iterate_chunks(
-    sequences: TokenSequences, starts: Sequence[int], batch_size: int, chunk_size: int
+    sequences: TokenSequences, starts: Sequence[int], batch_size: int, chunk_sizes: list[int]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields `[batch_size, chunk_size]` token ids and their `[batch_size]` start positions.
+    """Yields `[batch_size, chunk_size]` token ids and their positions.
 
-    An exhausted sequence stays at its end, where later tokens overwrite its padding.
+    All padding takes the position after a sequence's end, which its next token overwrites.
     """
-    for offset in range(0, max(map(len, sequences)), chunk_size):
-        ids, positions = np.zeros((batch_size, chunk_size), "int32"), np.zeros(batch_size, "int32")
-        for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
-            chunk = sequence[offset : offset + chunk_size]
-            ids[index, : len(chunk)], positions[index] = chunk, start + min(offset, len(sequence))
-        yield ids, positions
+    ids, positions = np.zeros((2, batch_size, sum(chunk_sizes)), "int32")
+    for index, (sequence, start) in enumerate(zip(sequences, starts, strict=True)):
+        ids[index, : len(sequence)] = sequence[: ids.shape[1]]
+        positions[index] = start + np.arange(ids.shape[1]).clip(max=len(sequence))
+    for start, end in itertools.pairwise(itertools.accumulate(chunk_sizes, initial=0)):
+        yield ids[:, start:end].copy(), positions[:, start:end].copy()

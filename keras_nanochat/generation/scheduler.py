@@ -10,10 +10,11 @@ import numpy as np
 
 from keras_nanochat.generation import logprobs
 from keras_nanochat.generation.decode_step import MAX_STEPS, NO_TOKEN, DecodeInputs, DecodeState
+from keras_nanochat.generation.prefill import Prefiller
 from keras_nanochat.generation.sampling import SamplingParameters, Strategy, select_strategy
 from keras_nanochat.generation.shape_policy import MAX_CAPACITY, CacheShape, ShapePolicy
 from keras_nanochat.generation.tools import ToolCallParser
-from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache, compute_buffer_sizes
+from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache
 from keras_nanochat.utils.integers import round_up_to_bucket
 
 MIN_PAUSE_ID_COUNT = 8
@@ -52,8 +53,8 @@ class SequenceState:
         rng: Its own random generator, which gives one number for each token.
         tool: The state of its tool calls, if it may make any.
         logprob_records: A list to which the scheduler appends each token's record, or None.
-        last_token_id: The last token, which the model has yet to process.
-        position: That token's position.
+        token_ids: The prompt and the new tokens. The model has yet to process the last one.
+        position: The position of the last token.
     """
 
     index: int
@@ -66,7 +67,7 @@ class SequenceState:
     logprob_records: list[np.ndarray] | None = None
 
     def __post_init__(self) -> None:
-        self.last_token_id, self.position = self.prompt[-1], len(self.prompt) - 1
+        self.token_ids, self.position = list(self.prompt), len(self.prompt) - 1
         self.pause_ids = [*self.stop_ids, *([self.tool.call_end_id] if self.tool else [])]
         self._uniforms: collections.deque[float] = collections.deque()
 
@@ -83,7 +84,8 @@ class SequenceState:
             if not is_sampled:
                 self.tool.forced_ids.popleft()
             self.tool.process_token(token_id)
-        self.last_token_id, self.position = token_id, self.position + 1
+        self.token_ids.append(token_id)
+        self.position += 1
         stops = token_id in self.stop_ids
         self.remaining_tokens = 0 if stops else self.remaining_tokens - 1
         return Token(self.index, token_id, is_sampled, stops)
@@ -101,21 +103,20 @@ class Scheduler:
         self.waiting: collections.deque[SequenceState] = collections.deque()
         self.failed_sequences: list[SequenceState] = []
         self._has_finished_sequence = False
-        self.release_cache()
         self.refresh_weights()
+        self.release_cache()
 
     def refresh_weights(self) -> None:
         """Takes the model's current weights. No sequence may be in a slot."""
-        self.weights = self.runner.get_packed_weights()
+        self.prefiller = Prefiller(self.policy)
+        self.weights = self.prefiller.weights
 
     def release_cache(self) -> None:
         """Frees the KV cache, and drops the sequences that are in it. Waiting ones remain."""
         self.slots: list[SequenceState | None] = []
         self.cache: KVCache = []
         self.capacity = 0
-        # Prompts are prefilled apart from the batch, one on each replica, and copied to slots.
-        self._prefilled_prompts: list[list[int]] = []
-        self._prefill_cache: KVCache = []
+        self.prefiller.prompts, self.prefiller.cache = [], []
 
     def add_request(self, sequence: SequenceState) -> None:
         """Queues a sequence, which joins the batch as soon as a slot is free."""
@@ -146,9 +147,12 @@ class Scheduler:
         state, inputs = _build_decode_arrays(self.slots, step_count, min_active_count)
         vocabulary_size = self.runner.architecture.vocabulary_size
         strategy = select_strategy([sequence.sampling for sequence in running], vocabulary_size)
+        strategy = self.policy.select_strategy(strategy, _needs_logprobs(running))
         outputs, self.cache = self.runner.decode(self.weights, self.cache, state, inputs, strategy)
         tokens = self._append_tokens(*outputs)
-        self.slots = [s if s and s.remaining_tokens else None for s in self.slots]
+        for index, sequence in enumerate(self.slots):
+            if sequence and not sequence.remaining_tokens:
+                self._finish_sequence(index, sequence)
         self._has_finished_sequence = sum(map(bool, self.slots)) < len(running)
         return tokens
 
@@ -156,20 +160,36 @@ class Scheduler:
         """Compiles all that decoding in `shapes` needs, and yields each shape afterwards."""
         sampling, rng = SamplingParameters(0, 1, 1), np.random.default_rng(0)
         sequence = SequenceState(0, [0, 0], 1, sampling, frozenset(), rng, None)
+        first_rows = [0] * self.policy.replica_count
         for shape in shapes:
             self._resize_cache(*shape)
-            self.add_request(sequence)
-            self._admit_sequence(0)
+            cache = self.runner.resize_cache(self.cache, first_rows, shape.capacity)
+            for capacity in {other.capacity for other in shapes}:  # for a cached prefix
+                self.runner.is_finite(self.runner.resize_cache(cache, first_rows, capacity)[-1])
+            cache = self.runner.allocate_cache(len(first_rows), shape.capacity)
+            chunk_sizes = list(self.policy.select_chunk_sizes(shape.capacity))
+            cache = self.runner.prefill_chunks(self.weights, cache, [[0]], chunk_sizes, 0)
+            self.cache = self.runner.copy_sequence(self.cache, 0, cache, 0)
+            self.slots[0] = sequence
             logprob_options = {False, shape.capacity == MAX_CAPACITY}
             for strategy, needs_logprobs in itertools.product(Strategy, logprob_options):
                 sequence.logprob_records = [] if needs_logprobs else None
                 arrays = _build_decode_arrays(self.slots, 1, 1)
+                strategy = self.policy.select_strategy(strategy, needs_logprobs)
                 _, self.cache = self.runner.decode(self.weights, self.cache, *arrays, strategy)
             for other in shapes:
                 if set(self.policy.plan_resize(shape, other)) - {shape} == {other}:
                     self.runner.resize_cache(self.cache, [0] * other.batch_size, other.capacity)
             self.release_cache()
             yield shape
+
+    def _finish_sequence(self, index: int, sequence: SequenceState) -> None:
+        """Frees slot `index`, and keeps a copy of its KV cache for the conversation's next turn."""
+        self.slots[index] = None
+        if self.policy.reuses_prefixes:
+            indices = [index] * self.policy.replica_count
+            cache = self.runner.resize_cache(self.cache, indices, self.capacity)
+            self.prefiller.add_prefix(sequence.token_ids[:-1], cache, len(sequence.prompt) - 1)
 
     def _append_tokens(self, output_ids: np.ndarray, records: np.ndarray) -> list[Token]:
         """Appends `[N, B]` `output_ids` to their sequences, and returns them step by step."""
@@ -197,7 +217,7 @@ class Scheduler:
         is_long = max(sequence.remaining_tokens for sequence in sequences) > PREFILL_CHUNK_SIZE
         if running and not (4 * batch_size <= len(self.slots) and is_long):
             batch_size = max(batch_size, len(self.slots))
-        length = max(map(self._compute_needed_length, sequences))
+        length = max(len(s.token_ids) + min(s.remaining_tokens, MAX_STEPS) for s in sequences)
         capacity = self.policy.select_capacity(length, batch_size, _needs_logprobs(sequences))
         current = CacheShape(len(self.slots), self.capacity)
         shapes = self.policy.plan_resize(current, CacheShape(batch_size, capacity))
@@ -207,19 +227,11 @@ class Scheduler:
         for index in free_indices[: len(joining)]:
             self._admit_sequence(index)
 
-    def _compute_needed_length(self, sequence: SequenceState) -> int:
-        """Returns the number of positions that `sequence` may fill until the next call ends."""
-        # On a mesh, a short prompt writes a chunk of padding while the others are prefilled.
-        padding = PREFILL_CHUNK_SIZE if self.policy.replica_count > 1 else 0
-        last_position = sequence.position + min(sequence.remaining_tokens, MAX_STEPS)
-        return max(last_position + 1, len(sequence.prompt) - 1 + padding)
-
     def _resize_cache(self, batch_size: int, capacity: int) -> None:
-        sizes = compute_buffer_sizes(self.runner.architecture, capacity)
-        self.capacity = capacity
+        self.capacity, sizes = capacity, self.runner.compute_buffer_sizes(capacity)
         if batch_size == len(self.slots) and sizes == tuple(x.shape[2] for x in self.cache):
             return
-        self._prefilled_prompts, self._prefill_cache = [], []
+        self.prefiller.prompts, self.prefiller.cache = [], []
         indices = [index for index, sequence in enumerate(self.slots) if sequence]
         free_count = batch_size - len(indices)
         self.slots = [*(self.slots[index] for index in indices), *[None] * free_count]
@@ -229,29 +241,22 @@ class Scheduler:
             self.cache = self.runner.allocate_cache(batch_size, capacity)
 
     def _admit_sequence(self, slot_index: int) -> None:
-        prompt = self.waiting[0].prompt
-        if not any(prompt is other for other in self._prefilled_prompts):
-            self._prefill_prompts()
-        origin = next(i for i, other in enumerate(self._prefilled_prompts) if other is prompt)
-        self.cache = self.runner.copy_sequence(self.cache, slot_index, self._prefill_cache, origin)
+        prefiller, prompt = self.prefiller, self.waiting[0].prompt
+        if not any(prompt is other for other in prefiller.prompts):
+            prefiller.prefill_prompts(self._list_next_prompts(), self.capacity)
+        origin = next(i for i, other in enumerate(prefiller.prompts) if other is prompt)
+        self.cache = self.runner.copy_sequence(self.cache, slot_index, prefiller.cache, origin)
         self.slots[slot_index] = self.waiting.popleft()
 
-    def _prefill_prompts(self) -> None:
-        """Prefills the next prompts without their last tokens, which the first step processes."""
-        replica_count, prompts = self.policy.replica_count, [self.waiting[0].prompt]
+    def _list_next_prompts(self) -> list[list[int]]:
+        """Returns a waiting prompt for each replica, up to the first that exceeds the capacity."""
+        prompts = [self.waiting[0].prompt]
         for sequence in self.waiting:
-            fits_cache = self._compute_needed_length(sequence) <= self.capacity
-            if len(prompts) == replica_count or not fits_cache:
+            if len(prompts) == self.policy.replica_count or sequence.position >= self.capacity:
                 break
             if sequence.prompt is not prompts[-1]:
                 prompts.append(sequence.prompt)
-        cache = self._prefill_cache
-        if not (cache and self.policy.reuses_prefill_cache):
-            cache = self.runner.allocate_cache(replica_count, self.capacity)
-        prefixes = [prompt[:-1] for prompt in prompts]
-        chunk_size = self.policy.select_chunk_size(self.capacity)
-        cache = self.runner.prefill(self.weights, cache, prefixes, chunk_size=chunk_size)
-        self._prefilled_prompts, self._prefill_cache = prompts, cache
+        return prompts
 
 
 def _needs_logprobs(sequences: Sequence[SequenceState]) -> bool:
@@ -266,7 +271,7 @@ def _build_decode_arrays(
     record_size = logprobs.RECORD_SIZE if _needs_logprobs(running) else 0
     state = DecodeState(
         step=np.zeros(1, "int32"),
-        token_ids=np.array([s.last_token_id if s else 0 for s in slots], "int32"),
+        token_ids=np.array([s.token_ids[-1] if s else 0 for s in slots], "int32"),
         positions=np.array([s.position if s else 0 for s in slots], "int32"),
         is_active=np.array([s is not None for s in slots]),
         output_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),

@@ -1,7 +1,7 @@
 """The KV cache, in arrays of static shapes.
 
 Each array is a ring buffer of S slots that stores position p in slot p % S. A layer needs no more
-slots than its window plus the tokens of one call, so the cache size is bounded for any sequence.
+slots than its window plus one chunk of tokens, so the cache size is bounded for any sequence.
 """
 
 import functools
@@ -15,15 +15,16 @@ from keras_nanochat.backends import Tensor
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.utils.integers import round_up
 
-PREFILL_CHUNK_SIZE = 128  # the default maximum of tokens per sequence in one call
-# The token ids (for the smear), followed by each layer's keys and values, all [B, K, S, D]. With a
-# document mask, each token id is followed by the position at which its document starts.
+PREFILL_CHUNK_SIZE = 128  # the tokens per sequence that are written before attention reads them
+# The token ids, followed by each layer's keys and values if the backbone `supports_kv_cache`, all
+# [B, K, S, D]. With a document mask, each id is followed by the position of its document's start.
 type KVCache = list[Tensor]
 
 
 def _list_buffer_windows(architecture: Architecture) -> list[int]:
     """Returns the number of earlier positions that a token reads from each array."""
-    return [1, *(window for window in architecture.windows for _ in "kv")]
+    windows = architecture.windows
+    return [max(windows), *(window for window in windows for _ in ("keys", "values"))]
 
 
 def compute_buffer_sizes(
@@ -57,6 +58,12 @@ def resize_cache(cache: KVCache, indices: Tensor, sizes: tuple[int, ...]) -> KVC
     return resized
 
 
+def compute_min_prefix_length(architecture: Architecture, cache: KVCache, end: int) -> int:
+    """Returns the first position whose window is intact, after writes to positions below `end`."""
+    pairs = zip(cache, _list_buffer_windows(architecture), strict=True)
+    return max((end - x.shape[2] + window for x, window in pairs if end > x.shape[2]), default=0)
+
+
 def check_write_range(
     architecture: Architecture, cache: KVCache, starts: np.ndarray, token_count: int
 ) -> None:
@@ -64,7 +71,7 @@ def check_write_range(
     if starts.min() < 0:
         raise ValueError(f"The cache index {starts.min()} must be at least 0.")
     start = int(starts.max())
-    for array, window in zip(cache, _list_buffer_windows(architecture), strict=True):
+    for array, window in zip(cache, _list_buffer_windows(architecture), strict=False):
         if (slot_count := array.shape[2]) < min(start, window) + token_count:
             raise ValueError(
                 f"Writing {token_count} tokens at cache index {start} goes past the end of the "
@@ -75,6 +82,8 @@ def check_write_range(
 
 class KVCacheWriter:
     """Updates a KV cache during one forward pass over `[B, T]` tokens at `[B]` start positions.
+
+    `starts` may also hold all `[B, T]` positions, so that padding can repeat one position.
 
     Attributes:
         cache: The arrays, each replaced when its layer writes to it.
@@ -87,10 +96,11 @@ class KVCacheWriter:
     ) -> None:
         self.cache = list(cache)
         self._attended_layers: list[int] = []
-        self.positions = starts[:, None] + ops.arange(token_ids.shape[1], dtype="int32")
+        offsets = ops.arange(token_ids.shape[1], dtype="int32")
+        self.positions = starts if starts.ndim == 2 else starts[:, None] + offsets
         self._get_slots = functools.cache(lambda slot_count: self.positions % slot_count)
         self._get_mask = functools.cache(self._compute_visibility_mask)
-        previous_slots = (starts[:, None] - 1) % self.cache[0].shape[2]
+        previous_slots = (self.positions[:, :1] - 1) % self.cache[0].shape[2]
         self.previous_ids = ops.take_along_axis(self.cache[0][:, 0, :, 0], previous_slots, axis=1)
         entries = token_ids[:, :, None, None]
         self._document_offsets = self.positions  # the count of earlier tokens in each document
@@ -109,8 +119,8 @@ class KVCacheWriter:
         is_earlier = self.positions[:, None] <= self.positions[:, :, None]
         return ops.cast(ops.max(ops.where(is_earlier, candidates[:, None], 0), axis=2), "int32")
 
-    def _write_entries(self, index: int, entries: Tensor) -> Tensor:
-        slots = self._get_slots(self.cache[index].shape[2])
+    def _write_entries(self, index: int, entries: Tensor, chunk: slice = slice(None)) -> Tensor:
+        slots, entries = self._get_slots(self.cache[index].shape[2])[:, chunk], entries[:, chunk]
         self.cache[index] = backends.kv_cache.write_entries(self.cache[index], slots, entries)
         return self.cache[index]
 
@@ -120,15 +130,26 @@ class KVCacheWriter:
         distance = (positions - ops.arange(slot_count, dtype="int32")) % slot_count
         return distance <= ops.minimum(self._document_offsets[:, :, None], window)
 
+    def get_context(self) -> tuple[Tensor, Tensor]:
+        """Returns the last `[B, S]` ids of each sequence, and the new tokens' `[B, T]` indices."""
+        slot_count = self.cache[0].shape[2]
+        first = (self.positions[:, -1:] + 1 - slot_count).clip(0)
+        slots = (first + ops.arange(slot_count, dtype="int32")) % slot_count
+        return ops.take_along_axis(self.cache[0][:, 0, :, 0], slots, axis=1), self.positions - first
+
     def make_attention_function(self, layer: int) -> Callable[..., Tensor]:
         """Returns the `attend` argument of the transformer layer with index `layer`."""
 
         def compute_attention(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
             self._attended_layers.append(layer)
-            keys = self._write_entries(1 + 2 * layer, key)
-            values = self._write_entries(2 + 2 * layer, value)
-            mask = self._get_mask(keys.shape[2], window)
-            return backends.kv_cache.compute_cached_attention(query, keys, values, mask)
+            attend, outputs = backends.kv_cache.compute_cached_attention, []
+            for start in range(0, query.shape[1], PREFILL_CHUNK_SIZE):
+                chunk = slice(start, start + PREFILL_CHUNK_SIZE)
+                keys = self._write_entries(1 + 2 * layer, key, chunk)
+                values = self._write_entries(2 + 2 * layer, value, chunk)
+                mask = self._get_mask(keys.shape[2], window)[:, chunk]
+                outputs.append(attend(query[:, chunk], keys, values, mask))
+            return ops.concatenate(outputs, axis=1) if len(outputs) > 1 else outputs[0]
 
         return compute_attention
 

@@ -131,3 +131,12 @@ def test_prefill_chunk_size_follows_the_capacity_on_a_cpu(
     token_ids = engine.generate([prompt], 3, **settings)[0]
     assert chunk_sizes == expected
     assert_greedy(lm, prompt, token_ids)
+
+
+@pytest.mark.one_backend
+def test_an_accelerator_prefills_long_prompts_in_large_chunks():
+    lm = build_tiny_lm(trained=False, num_layers=1, sequence_length=2048)
+    policy = ShapePolicy(get_model_runner(lm), 1)
+    policy.is_on_cpu = False
+    plans = [policy.plan_prefill(token_count, 2048) for token_count in (0, 30, 600, 1899)]
+    assert plans == [[], [128], [512, 128], [512] * 4]

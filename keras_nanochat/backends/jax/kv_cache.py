@@ -20,9 +20,9 @@ def shard_cache(array: Tensor) -> Tensor:
 
 def write_entries(array: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
     # On a CPU, XLA turns a single write into an update that it repeats on a copy for each reader.
-    is_unique = slots.size > 1 or devices.get_platform() != "cpu"
-    if not is_unique:
+    if slots.size == 1 and devices.get_platform() == "cpu":
         slots, entries = slots.repeat(2, axis=1), entries.repeat(2, axis=1)
+    is_unique = slots.shape[1] == 1  # Padding repeats a slot.
 
     def write_sequence(sequence: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
         entries = entries.swapaxes(0, 1).astype(array.dtype)
