@@ -50,42 +50,31 @@ def export(
     ExportSettings(model=name, out=out, format=format, push=push, public=public, step=step)
     format = format or ("transformers" if push else "nanochat")
     lm, scores = model_loading.load_for_training(model, step), _read_scores(name)
-    with tempfile.TemporaryDirectory() as temporary_directory:
-        directory = out or Path(temporary_directory, "model")
-        summary, paths = _write_files(lm, directory, format, scores)
-        if out is None:
-            summary = {
-                key: summary[key] for key in summary.keys() & {"source", "trust_remote_code"}
-            }
-        if push and backends.distributed.is_primary_process():
-            # A directory of links holds only the model's files, whatever else is in `out`.
-            with ownership.stage_export(links := Path(temporary_directory, "upload")) as staged:
-                common.write_model_card(staged, lm, format, scores)
-                for path in paths:
-                    if path.name not in (common.CARD_FILE, ownership.EXPORT_MANIFEST_FILE):
-                        link = staged / path.relative_to(directory)
-                        link.parent.mkdir(parents=True, exist_ok=True)
-                        link.symlink_to(path.absolute())
-            summary |= upload.upload_directory(links, push, public)
+    summary = _write_files(lm, out, format, scores) if out else {}
+    if push:  # A separate copy holds only the model's files, whatever else is in `out`.
+        with tempfile.TemporaryDirectory() as temporary_name:
+            details = _write_files(lm, directory := Path(temporary_name), format, scores)
+            summary |= {k: v for k, v in details.items() if k in ("source", "trust_remote_code")}
+            if backends.distributed.is_primary_process():
+                common.write_model_card(directory, lm, format, scores)
+                ownership.write_export_manifest(directory)
+                summary |= upload.upload_directory(directory, push, public)
     return summary
 
 
 def _write_files(
     lm: NanochatCausalLM, directory: Path, format: ExportFormat, scores: common.Scores
-) -> tuple[Summary, list[Path]]:
-    """Returns the summary, and the files of the model."""
+) -> Summary:
     if format == "nanochat":
-        paths = nanochat.export_nanochat(lm, directory)
-        summary: Summary = {"checkpoint": str(paths[0].parent), "NANOCHAT_BASE_DIR": str(directory)}
-        return summary | {"source": "sft" if lm.is_chat_model else "base"}, paths
+        checkpoint = str(nanochat.export_nanochat(lm, directory))
+        source = "sft" if lm.is_chat_model else "base"
+        return {"checkpoint": checkpoint, "NANOCHAT_BASE_DIR": str(directory), "source": source}
     if format == "keras":
         lm.save_to_preset(directory)
-        paths = [path for path in ownership.find_preset_files(directory) if path.exists()]
-        return {"model": str(directory)}, paths
+        return {"model": str(directory)}
     transformers.export_transformers(lm, directory, scores)
     is_native = transformers_layout.fits_native_class(lm.backbone.architecture)
-    summary = {"model": str(directory), "trust_remote_code": not is_native}
-    return summary, [*ownership.find_exported_files(directory)]
+    return {"model": str(directory), "trust_remote_code": not is_native}
 
 
 def _read_scores(model_name: str) -> common.Scores:

@@ -61,8 +61,8 @@ def _build_metadata(lm: LanguageModel) -> dict[str, Any]:
     }
 
 
-def export_nanochat(lm: LanguageModel, cache: Path) -> list[Path]:
-    """Writes `lm` and its tokenizer under `cache`. Returns their files, the weights first."""
+def export_nanochat(lm: LanguageModel, cache: Path) -> Path:
+    """Writes `lm` and its tokenizer under `cache`. Returns the checkpoint's directory."""
     torch, tokenizer = upstream.import_torch(), lm.tokenizer
     _check_exportable(lm.backbone)
     stage = "chatsft_checkpoints" if lm.is_chat_model else "base_checkpoints"
@@ -73,23 +73,21 @@ def export_nanochat(lm: LanguageModel, cache: Path) -> list[Path]:
         config = tokenizer.get_config() | {"vocabulary": tokenizer.get_ordinary_tokens()}
         if not upstream_tokenizer.read_tokenizer(tokenizer_path).config.items() <= config.items():
             raise FileExistsError(f"{tokenizer_path} is another tokenizer. Choose another `out`.")
-    model_path, metadata_path = directory / "model_000000.pt", directory / "meta_000000.json"
-    paths = [model_path, metadata_path, tokenizer_path, tokenizer_path.with_name("token_bytes.pt")]
     with backends.distributed.gather_variables(lm.backbone.weights):
         if not backends.distributed.is_primary_process():
-            return paths
+            return directory
         state = {key: torch.from_numpy(x) for key, x in _build_state_dict(lm.backbone).items()}
-    contents = [
-        state,
-        json.dumps(_build_metadata(lm), indent=2).encode(),
-        pickle.dumps(tokenizer.build_upstream_encoding()),
-        torch.from_numpy(tokenizer.get_token_byte_counts()),
-    ]
+    contents = {
+        directory / "model_000000.pt": state,
+        directory / "meta_000000.json": json.dumps(_build_metadata(lm), indent=2).encode(),
+        tokenizer_path: pickle.dumps(tokenizer.build_upstream_encoding()),
+        cache / "tokenizer" / "token_bytes.pt": torch.from_numpy(tokenizer.get_token_byte_counts()),
+    }
     with staging.stage_files(cache) as staging_directory:
-        for path, content in zip(paths, contents, strict=True):
+        for path, content in contents.items():
             if not path.exists():
                 _write_file(staging_directory / path.relative_to(cache), content)
-    return paths
+    return directory
 
 
 def _write_file(path: Path, content: object) -> None:

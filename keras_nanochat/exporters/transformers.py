@@ -15,7 +15,6 @@ import safetensors.numpy
 from keras_nanochat import backends
 from keras_nanochat.exporters import common
 from keras_nanochat.formats import transformers_layout as layout
-from keras_nanochat.formats import transformers_tokenizer
 from keras_nanochat.formats.transformers_layout import TEMPLATE_FILE, WEIGHTS_FILE
 from keras_nanochat.formats.writing import ownership, staging
 from keras_nanochat.language_model import LanguageModel
@@ -67,7 +66,7 @@ def _write_model(lm: LanguageModel, tensors: dict[str, np.ndarray], directory: P
 
 def _write_tokenizer(lm: LanguageModel, directory: Path) -> None:
     tokenizer = lm.tokenizer
-    converted = transformers_tokenizer.build_tokenizer(
+    converted = layout.build_tokenizer(
         tokenizer.get_ordinary_tokens(),
         tokenizer.split_pattern,
         tokenizer.special_token_names,

@@ -14,7 +14,6 @@ from keras_nanochat.formats import (
     keras_preset,
     run_checkpoint,
     transformers_layout,
-    transformers_tokenizer,
     upstream,
     upstream_tokenizer,
 )
@@ -111,7 +110,7 @@ def _find_tokenizer_reader(path: Path) -> Callable[[], keras_preset.StoredTokeni
         if candidate.suffix == ".pkl" and candidate.is_file():
             return lambda: upstream_tokenizer.read_tokenizer(candidate)
     if (path / "tokenizer_config.json").is_file():
-        return lambda: transformers_tokenizer.read_tokenizer(path / "tokenizer.json")
+        return lambda: transformers_layout.read_tokenizer(path / "tokenizer.json")
     return None
 
 

@@ -128,12 +128,10 @@ class UpstreamCheckpoint:
 
     def _name_padding_ids(self, tokenizer: StoredTokenizer) -> StoredTokenizer:
         """Adds unused special tokens if the model's `vocab_size` includes its tables' padding."""
-        names = tokenizer.config["special_token_names"]
-        token_count = len(tokenizer.config["vocabulary"]) + len(names)
-        model_size = self.metadata["model_config"]["vocab_size"]
-        if model_size == round_up(token_count, Architecture.vocabulary_multiple):
-            names = [*names, *(f"<|unused_{i}|>" for i in range(token_count, model_size))]
-        return tokenizer._replace(config=tokenizer.config | {"special_token_names": names})
+        config, size = tokenizer.config, self.metadata["model_config"]["vocab_size"]
+        token_count = len(config["vocabulary"]) + len(config["special_token_names"])
+        is_padded = size == round_up(token_count, Architecture.vocabulary_multiple)
+        return tokenizer.pad_vocabulary(size) if is_padded else tokenizer
 
     def is_chat_model(self) -> bool:
         """Only upstream's pretraining writes to these directories and has a `depth` flag."""

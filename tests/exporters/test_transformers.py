@@ -25,7 +25,7 @@ from keras_nanochat.cli.main import main
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS
 from keras_nanochat.data.conversations.dataset import ConversationEncoder
 from keras_nanochat.data.conversations.records import parse_conversation
-from keras_nanochat.formats import transformers_layout, transformers_tokenizer
+from keras_nanochat.formats import transformers_layout
 from keras_nanochat.generation.detokenizer import parse_reply
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
@@ -303,7 +303,7 @@ def test_token_ids_of_large_vocabularies_are_equal(fork):
     import pyarrow.parquet as pq
 
     source = kn.NanochatTokenizer.from_preset(SHARED_DATA_DIRECTORY / "upstream" / fork)
-    converted = transformers_tokenizer.build_tokenizer(
+    converted = transformers_layout.build_tokenizer(
         source.get_ordinary_tokens(), source.split_pattern, source.special_tokens, "<|bos|>"
     )
     documents = pq.read_table(SHARED_DATA_DIRECTORY / "pretrain" / "shard_00007.parquet")["text"]

@@ -1,6 +1,7 @@
 """The web chat in Chromium and Firefox. Screenshots go to `SCREENSHOT_DIRECTORY`, if it is set."""
 
 import contextlib
+import copy
 import http.server
 import json
 import os
@@ -20,7 +21,7 @@ from keras_nanochat.generation.chat import stream_continuation
 
 pytest.importorskip("fastapi")
 httpx, playwright = pytest.importorskip("httpx"), pytest.importorskip("playwright.sync_api")
-from keras_nanochat.server import lifecycle  # noqa: E402
+from keras_nanochat.server import jobs, lifecycle  # noqa: E402
 
 BROWSER_COMMANDS = {
     "chromium": ("chromium", "google-chrome"),
@@ -85,6 +86,19 @@ def open_page(browser):
     assert not errors and all(url.startswith("http://127.0.0.1:") for url in urls)
 
 
+@pytest.fixture
+def chat_requests(monkeypatch):
+    """The requests that reach the server. Firefox does not report their bodies."""
+    requests, parse_request = [], jobs.ChatJob.parse_request
+
+    def record_request(job):
+        requests.append(copy.deepcopy(job.request))
+        return parse_request(job)
+
+    monkeypatch.setattr(jobs.ChatJob, "parse_request", record_request)
+    return requests
+
+
 def click_button(page, name):
     page.get_by_role("button", name=name, exact=True).last.click()
 
@@ -136,7 +150,7 @@ def save_screenshot(page, name):
         page.screenshot(path=Path(directory, f"{name}.png"), animations="disabled")
 
 
-def test_chat_edit_regenerate_history_and_reload(lm, server, open_page):
+def test_chat_edit_regenerate_history_and_reload(lm, server, open_page, chat_requests):
     page = open_page(server.url)
     change_settings(page, temperature=0)
     save_screenshot(page, "welcome")
@@ -144,11 +158,10 @@ def test_chat_edit_regenerate_history_and_reload(lm, server, open_page):
     send_message(page, "What is 347 * 12?")
     expect(page.locator(".calculation")).to_have_text("347*12= 4164")
     save_screenshot(page, "desktop")
-    with page.expect_request("**/completions") as request:
-        click_button(page, "Regenerate")
-    body = request.value.post_data_json
-    assert [m["role"] for m in body["messages"]] == ["user", "assistant", "user"]
-    assert body["temperature"] == 0 and "4164" in wait_for_reply(page)
+    click_button(page, "Regenerate")
+    assert "4164" in wait_for_reply(page) and len(chat_requests) == 3
+    assert [m["role"] for m in chat_requests[-1].messages] == ["user", "assistant", "user"]
+    assert chat_requests[-1].temperature == 0
 
     page.get_by_role("button", name="Edit").first.click()
     page.get_by_label("Edited message").fill("What is 5 + 6?")
@@ -332,11 +345,10 @@ def test_unsent_text_is_kept(server, open_page):
     expect(page.locator("#prompt")).to_have_value("draft\n\nedited b")
 
 
-def test_indentation_is_sent_unchanged(server, open_page):
+def test_indentation_is_sent_unchanged(server, open_page, chat_requests):
     page, code = open_page(server.url), "    if x:\n        y()\n"
-    with page.expect_request("**/completions") as request:
-        send_message(page, code)
-    assert request.value.post_data_json["messages"] == [{"role": "user", "content": code}]
+    send_message(page, code)
+    assert chat_requests[0].messages == [{"role": "user", "content": code}]
 
 
 def test_errors_are_in_view_and_name_the_setting(server, open_page):

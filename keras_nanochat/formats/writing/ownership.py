@@ -78,21 +78,21 @@ def read_export_manifest(path: Path) -> dict[str, str]:
         return {}
 
 
-def find_exported_files(directory: Path) -> set[Path]:
-    """Returns the export manifest in `directory`, and the unedited files that it lists."""
-    hashes = read_export_manifest(manifest_path := directory / EXPORT_MANIFEST_FILE)
-    names = (path.as_posix() for path in staging.list_files(directory)) if hashes else ()
-    paths = {directory / name: hashes[name] for name in names if name in hashes}
-    return {manifest_path, *(p for p, digest in paths.items() if compute_file_hash(p) == digest)}
+def write_export_manifest(directory: Path) -> None:
+    """Records the hash of every other file in `directory`."""
+    names = (path.as_posix() for path in staging.list_files(directory))
+    hashes = {x: compute_file_hash(directory / x) for x in names if x != EXPORT_MANIFEST_FILE}
+    manifest = {"format_version": MANIFEST_VERSION, "sha256": hashes}
+    (directory / EXPORT_MANIFEST_FILE).write_text(json.dumps(manifest, indent=2))
 
 
 @contextlib.contextmanager
 def stage_export(directory: Path) -> Iterator[Path]:
-    """Yields an empty directory, whose files then replace any earlier export in `directory`."""
-    own_paths = find_exported_files(directory)
+    """Yields an empty directory, whose files then replace an earlier export's unedited ones."""
+    hashes = read_export_manifest(manifest_path := directory / EXPORT_MANIFEST_FILE)
+    names = (path.as_posix() for path in staging.list_files(directory)) if hashes else ()
+    paths = {directory / name: hashes[name] for name in names if name in hashes}
+    own_paths = {manifest_path, *(p for p, x in paths.items() if compute_file_hash(p) == x)}
     with staging.stage_files(directory, own_paths, own_paths) as staging_directory:
         yield staging_directory
-        paths = staging.list_files(staging_directory)
-        new_hashes = {p.as_posix(): compute_file_hash(staging_directory / p) for p in paths}
-        manifest = {"format_version": MANIFEST_VERSION, "sha256": new_hashes}
-        (staging_directory / EXPORT_MANIFEST_FILE).write_text(json.dumps(manifest, indent=2))
+        write_export_manifest(staging_directory)
