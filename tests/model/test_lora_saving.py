@@ -58,3 +58,35 @@ def test_mixed_precision_merges_adapters_in_float32(tmp_path):
     backbone.save_to_preset(tmp_path)
     loaded = kn.NanochatBackbone.from_preset(tmp_path).transformer_layers[0].attention.query_dense
     np.testing.assert_allclose(to_numpy(loaded.kernel), expected, rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("has_adapters", [True, pytest.param(False, marks=pytest.mark.verify)])
+def test_keras_file_resumes_with_the_same_trainable_weights_and_optimizer(has_adapters, tmp_path):
+    lm = build_tiny_lm(num_layers=1)
+    if has_adapters:
+        lm.backbone.enable_lora(2)
+        lm.backbone.exit.head.trainable = True
+    else:
+        lm.backbone.transformer_layers[0].attention.trainable = False
+    lm.compile(keras.optimizers.Adam(0.01))
+    lm.fit(INPUTS, epochs=2, verbose=0)
+    lm.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert [x.path for x in loaded.trainable_weights] == [x.path for x in lm.trainable_weights]
+    for model in (lm, loaded):
+        model.fit(INPUTS, epochs=2, verbose=0)
+    assert_same_values(loaded.backbone, lm.backbone)
+
+
+@pytest.mark.one_backend
+def test_weights_file_is_merged_and_leaves_adapters_that_can_train(tmp_path):
+    backbone, plain = (build_tiny_lm(num_layers=1).backbone for _ in range(2))
+    backbone.enable_lora(2, ["head"])
+    dense = backbone.exit.head
+    dense.lora_kernel_b.assign(np.full(dense.lora_kernel_b.shape, 0.1))
+    expected = to_numpy(dense.kernel).copy()
+    backbone.save_weights(tmp_path / "model.weights.h5")
+    for model in (backbone, plain):
+        model.load_weights(tmp_path / "model.weights.h5")
+        np.testing.assert_allclose(to_numpy(model.exit.head.kernel), expected, atol=1e-7)
+    assert to_numpy(dense.lora_kernel_a).any()

@@ -4,6 +4,7 @@ They replace only this package's own files, and a full disk raises OSError and c
 """
 
 import contextlib
+import contextvars
 import io
 import os
 import tempfile
@@ -63,13 +64,28 @@ class HDF5Writer(h5py.File):
             raise self._stream.error
 
 
+# Keras passes no option to `get_config` and `save_own_variables`. In a preset or a weights file,
+# they merge LoRA adapters and omit which weights are frozen, which a `.keras` file needs to resume.
+IS_SAVING_FOR_INFERENCE = contextvars.ContextVar("is_saving_for_inference", default=False)
+
+
+@contextlib.contextmanager
+def _save_for_inference() -> Iterator[None]:
+    token = IS_SAVING_FOR_INFERENCE.set(True)
+    try:
+        yield
+    finally:
+        IS_SAVING_FOR_INFERENCE.reset(token)
+
+
 @contextlib.contextmanager
 def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
     """Yields a directory for keras-hub's `save_to_preset`, whose files move to `preset_dir`."""
     directory = staging.resolve_output_path(preset_dir)
     own_paths, superseded_paths = ownership.find_preset_files(directory), set[Path]()
     with staging.stage_files(directory, own_paths, superseded_paths) as staging_directory:
-        yield staging_directory
+        with _save_for_inference():
+            yield staging_directory
         if (staging_directory / "config.json").exists():
             # Weights with different sharding would be loaded instead of the new ones.
             weight_paths = [directory / f"model.weights.{suffix}" for suffix in ("h5", "json")]
@@ -94,6 +110,7 @@ def _is_declined(path: Path, overwrite: bool | None) -> bool:
     return overwrite is False and path.exists() and not keras_compat.confirm_overwrite(path)
 
 
+@_save_for_inference()
 def save_weights(
     model: keras.Model,
     filepath: str | os.PathLike,

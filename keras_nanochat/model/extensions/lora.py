@@ -50,29 +50,33 @@ def enable_lora(
         dense.load_own_variables = functools.partial(_load_dense_variables, dense)
 
 
-def _list_int8_variables(dense: keras.layers.Dense) -> list[keras.Variable]:
-    return [get_stored_kernel(dense), dense.kernel_scale, dense.lora_kernel_a, dense.lora_kernel_b]
+def is_merged_on_save(dense: keras.layers.Dense) -> bool:
+    """A `.keras` file keeps adapters, to resume. So does int8, whose rounding would erase them."""
+    return saving.IS_SAVING_FOR_INFERENCE.get() and not dense.quantization_mode
+
+
+def _list_variables(dense: keras.layers.Dense) -> list[keras.Variable]:
+    scales = [dense.kernel_scale] if dense.quantization_mode else []
+    return [get_stored_kernel(dense), *scales, dense.lora_kernel_a, dense.lora_kernel_b]
 
 
 def _save_dense_variables(dense: keras.layers.Dense, store: MutableMapping[str, Tensor]) -> None:
-    """Stores a float kernel with its adapter merged, and an int8 kernel beside its adapter.
-
-    Keras rounds the merged kernel to int8 or bfloat16, which erases most of a small update.
-    """
-    is_int8 = dense.quantization_mode is not None
-    values = _list_int8_variables(dense) if is_int8 else [compute_float32_kernel(dense)]
+    """Keras would always merge the adapter, and round the sum to the compute dtype."""
+    values = [compute_float32_kernel(dense)] if is_merged_on_save(dense) else _list_variables(dense)
     for index, value in enumerate(values):
         store[str(index)] = value
 
 
 def _load_dense_variables(dense: keras.layers.Dense, store: Mapping[str, Tensor]) -> None:
-    has_adapter = "2" in store.keys()  # noqa: SIM118 (Keras's stores have no `__contains__`.)
-    if has_adapter and not dense.quantization_mode:
-        raise ValueError(f'The stored kernel of {dense.path} is int8. Call `quantize("int8")`.')
-    keras.layers.Dense.load_own_variables(dense, store)
-    if has_adapter:
-        dense.lora_kernel_a.assign(store["2"])
-        dense.lora_kernel_b.assign(store["3"])
+    """Keras would zero both matrices of an adapter that is not stored, which then cannot train."""
+    variables, stored_count = _list_variables(dense), len(store.keys())
+    if stored_count not in (len(variables), len(variables) - 2):
+        raise ValueError(
+            f"{dense.path} must be int8 in both the model and the file, or in neither."
+        )
+    dense.lora_kernel_b.assign(keras.ops.zeros_like(dense.lora_kernel_b))
+    for index in range(stored_count):
+        variables[index].assign(store[str(index)])
 
 
 def save_lora_weights(backbone: BaseBackbone, filepath: str | os.PathLike) -> None:

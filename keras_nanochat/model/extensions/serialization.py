@@ -13,10 +13,10 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.base import BaseBackbone
-from keras_nanochat.model.extensions import subclasses
+from keras_nanochat.model.extensions import lora, subclasses
 from keras_nanochat.utils.logging import logger
 
-STATE_KEYS = ("format_version", "int8_layers", "lora")  # in a config, but not arguments
+STATE_KEYS = ("format_version", "int8_layers", "lora", "trainable_weights")  # not arguments
 # These keys are not loaded: Keras would construct any class that a dtype or a regularizer names.
 KERAS_KEYS = ("name", "trainable", "dtype", "activity_regularizer")
 # An override of one of these fields may remove a part of a trained model, as an ablation.
@@ -37,9 +37,11 @@ def extend_config(backbone: BaseBackbone, config: dict[str, Any]) -> dict[str, A
     if int8_paths := backbone.get_int8_paths():  # keras-hub's loader drops the dtype policy map.
         config["int8_layers"] = int8_paths
     adapted_layers = list(backbone.get_lora_layers().values())
-    if any(layer.quantization_mode for layer in adapted_layers):  # int8 adapters are not merged.
+    if not all(map(lora.is_merged_on_save, adapted_layers)):
         names = sorted({layer.name for layer in adapted_layers})
         config["lora"] = {"rank": adapted_layers[0].lora_rank, "target_layer_names": names}
+    if backbone.non_trainable_weights and not saving.IS_SAVING_FOR_INFERENCE.get():
+        config["trainable_weights"] = [weight.path for weight in backbone.trainable_weights]
     return config | {"format_version": keras_preset.FORMAT_VERSION}
 
 
@@ -50,6 +52,9 @@ def restore_layer_modes(backbone: BaseBackbone, config: Mapping[str, Any]) -> No
             layer.quantize("int8")
     if "lora" in config:
         backbone.enable_lora(**config["lora"])
+    if "trainable_weights" in config:  # The optimizer's stored state is for these weights.
+        for weight in backbone.weights:
+            weight.trainable = weight.path in config["trainable_weights"]
 
 
 def load_backbone[Backbone: BaseBackbone](
