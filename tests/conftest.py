@@ -1,4 +1,4 @@
-"""The environment of a test run. `fixtures.py` has everything that imports Keras."""
+"""The environment of a test run. `global_fixtures.py` has everything that imports Keras."""
 
 import atexit
 import gc
@@ -26,7 +26,7 @@ def pytest_configure(config):
     """xdist's controller runs no test, and its workers would wait for its imports."""
     if not config.getoption("numprocesses", None):
         gc.disable()  # Imports create no garbage, and scanning takes a quarter of their time.
-        config.pluginmanager.import_plugin("fixtures")
+        config.pluginmanager.import_plugin("global_fixtures")
 
 
 def pytest_collection_finish():
