@@ -20,7 +20,6 @@ SMALL_FAST_RECIPE = {
     "embedding_batch_exponent": 0.3,
     "head_beta_2": 0.999,  # On small batches, most tokens are many steps apart.
     "batch_scale": 0.5,  # karpathy/nanochat's pull requests 516 and 850
-    "lookahead": 0.3,  # KellerJordan/modded-nanogpt's 308 and 309
     "adamw_warmdown_scale": 0.5,  # KellerJordan/modded-nanogpt's 292
 }
 # From REFERENCE_DEPTH, `fast` is karpathy/nanochat's pull request 830, which was measured at d22.

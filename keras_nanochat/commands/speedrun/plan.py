@@ -18,7 +18,7 @@ DEPTHS = (*range(1, 8), *range(8, 66, 2))
 # model's FLOPs to the output head. Deeper models have the recipe's sizes.
 SIZE_CLASSES = {
     1: {"vocab_size": 2048, "max_seq_len": 128, "head_dim": 64},
-    2: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 48, "aspect_ratio": 48},
+    2: {"vocab_size": 4096, "max_seq_len": 256, "head_dim": 48, "aspect_ratio": 48},
     3: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 64, "aspect_ratio": 42},
     5: {"vocab_size": 8192, "max_seq_len": 512},
     7: {"vocab_size": 16384, "max_seq_len": 1024},
@@ -33,13 +33,13 @@ MAX_STEP_FACTOR = 3  # Pretraining may take this multiple of the planned steps i
 CHAT_EPOCHS, MAX_CHAT_EPOCHS = 2, 3  # Upstream's entire mixture gets one.
 # Fractions of the budget. Fine-tuning takes less if it runs out of conversations.
 TOKENIZER_FRACTION, TASK_FRACTION = 0.01, 0.05
-FINETUNING_FRACTION, SMALL_FINETUNING_FRACTION = 0.2, 0.08
+FINETUNING_FRACTION, SMALL_FINETUNING_FRACTION = 0.2, 0.05
 MAX_LOADING_FRACTION = 1 / 3  # of fine-tuning's time, for tokenizing a subset of SmolTalk
 FULL_TASKS_MIN_SECONDS = 3600
 MIN_EVAL_TOKENS, MAX_EVAL_TOKENS = 49_152, 2**22
 # Learning to call the calculator takes GENERATED_TOKENS. They get this fraction of the tokens that
 # the budget allows beyond MIN_PRETRAINING_TOKENS, which a model needs to write words.
-GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1.6e6, 0.4, 2.5e6
+GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1e6, 0.4, 3.5e6
 
 # Assumed sizes and speeds. An error in one shifts time between stages, and not the total.
 TOKENIZER_CHARACTERS_PER_SECOND, MAX_TOKENIZER_CHARACTERS = 5e6, 2_000_000_000
@@ -235,8 +235,6 @@ def _plan_depth(
     tokens_per_second = speed.flops_per_second / architecture.flops_per_token
     model_bytes = 4 * architecture.parameters
     checkpoint_bytes = model_bytes + estimate_optimizer_bytes(architecture)
-    if get_named_defaults(recipe, depth).get("lookahead"):
-        checkpoint_bytes += model_bytes
 
     tasks = _select_tasks(settings, sizes, is_small)
     characters = TOKENIZER_FRACTION * budget * TOKENIZER_CHARACTERS_PER_SECOND
