@@ -27,6 +27,7 @@ from mock_bucket import serve_bucket  # noqa: F401
 import keras_nanochat as kn
 from keras_nanochat.commands.speedrun import Speedrun, hardware, plan
 from keras_nanochat.commands.speedrun.plan import Throughput
+from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.data.tasks import toy
 from keras_nanochat.run_store.layout import find_latest_checkpoint, read_marker
 
@@ -160,6 +161,7 @@ def test_default_data_is_downloaded_as_needed_into_a_bucket_run(hub, bucket, tmp
     speed = Throughput(1e7, 1.0, 1)
     monkeypatch.setattr(hardware, "measure_throughput", lambda **flags: speed)
     monkeypatch.setattr(plan, "MIN_STEPS", 1)
+    monkeypatch.setattr(plan, "MAX_SMALL_DEPTH", 0)
     flags = {"budget": "30m", "download_directory": tmp_path / "shards", "dtype": "float32"}
     for _ in range(2):
         result = kn.speedrun("gs://bucket/first", **flags, time_limit="0s")
@@ -170,6 +172,20 @@ def test_default_data_is_downloaded_as_needed_into_a_bucket_run(hub, bucket, tmp
     assert fetched_names == {*shard_names[::2], chat_names[0], "ARC-Easy/test-00000.parquet"}
     assert kn.from_preset("gs://bucket/second").is_chat_model
     assert not [path for path in bucket.store if "second" in path and "step_" in path]
+
+
+@pytest.mark.verify
+@pytest.mark.one_backend
+def test_small_model_downloads_only_tinystories(hub, tmp_path, monkeypatch):
+    connect_to_hub(hub, monkeypatch)
+    stories = CORPORA["tinystories"]
+    shard = serialize_parquet([{"text": text} for text in generate_stories(300)])
+    hub.repositories[f"datasets/{stories.repository}"] = dict.fromkeys(stories.file_names, shard)
+    monkeypatch.setattr(hardware, "measure_throughput", lambda **flags: Throughput(1e7, 1.0, 1))
+    monkeypatch.setattr(plan, "MIN_STEPS", 1)
+    result = kn.speedrun(tmp_path / "out", "30m", download_directory=tmp_path / "shards")
+    assert result["finished"] and result["scores"].keys() == {"arithmetic"}
+    assert set(hub.fetched) == {stories.file_names[0], stories.file_names[-1]}
 
 
 @pytest.mark.verify
@@ -205,9 +221,29 @@ def test_kill_in_each_stage_loses_only_the_work_since_the_last_checkpoint(flags,
 
 @needs_shared
 @pytest.mark.verify
-def test_real_data_gives_a_model_that_replies(tmp_path):
-    data = {"data": SHARED_DATA_DIRECTORY / "demo", "chat_data": SHARED_DATA_DIRECTORY / "chat"}
-    flags = format_flags(**data, budget="4m", out=tmp_path)
+@pytest.mark.xla_optimized
+@pytest.mark.one_backend
+def test_ten_minutes_give_a_model_that_greets_adds_and_tells_stories(tmp_path):
+    flags = format_flags(data=SHARED_DATA_DIRECTORY / "demo", budget="10m", out=tmp_path)
     result = json.loads(run_cli("speedrun", *flags, "--json").stdout)
     assert result["finished"] and result["pretraining_val_bpb"] < 2 and result["val_bpb"] < 4
-    assert all(result["replies"].values())
+    greeting, addition, story = result["replies"].values()
+    assert greeting.startswith("Hello!") and "<<347+12=359>>" in addition and "dog" in story
+
+
+@needs_shared
+@pytest.mark.verify
+@pytest.mark.one_backend
+@pytest.mark.xla_optimized
+def test_short_runs_are_stable_across_seeds_and_in_float16(tmp_path):
+    flags = {"depth": 3, "head_dim": 32, "vocab_size": 700, "max_seq_len": 128, "sample_every": -1}
+    flags |= {"total_batch_size": 2048, "num_iterations": 60, "eval_tokens": 65536, "eager": True}
+
+    def measure_bpb(seed, dtype):
+        data, out = SHARED_DATA_DIRECTORY / "demo", tmp_path / f"{dtype}_{seed}"
+        return kn.pretrain(data, out, seed=seed, dtype=dtype, **flags)["val_bpb"]
+
+    scores = [measure_bpb(seed, "float32") for seed in range(4)]
+    print(scores, float16_score := measure_bpb(0, "float16"))
+    assert max(scores) < 2.5 and max(scores) - min(scores) < 0.03
+    assert float16_score == pytest.approx(scores[0], rel=0.01)

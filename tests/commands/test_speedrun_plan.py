@@ -18,6 +18,7 @@ from keras_nanochat.commands.speedrun.plan import (
 )
 from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
+from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.run_store.mirror import Location
 
 pytestmark = pytest.mark.one_backend
@@ -42,7 +43,7 @@ def test_plans_fill_the_budget_with_a_model_near_the_recipes_ratio(speed):
         assert 15 + sum(plan.stage_seconds.values()) == pytest.approx(seconds, abs=1)
         ratio = plan.tokens / build_architecture(plan.get_model_flags()).scaling_parameters
         assert 5 / 12 < ratio / min(12, 2 * plan.depth) < 30 / 12
-        assert plan.corpus_source == "tinystories" or plan.shards * 250e6 >= plan.tokens * 4.8
+        assert plan.shards * CORPORA[plan.corpus_source].shard_text_bytes >= plan.tokens * 4.8
         assert plan.steps >= 500
         assert plan.total_batch_size % (plan.max_seq_len * speed.device_count) == 0
         depths.append(plan.depth)
@@ -67,8 +68,8 @@ def test_small_corpus_ends_early_and_needs_no_download():
 def test_small_model_downloads_no_conversations_and_no_tasks():
     plan = make_plan("10m", CPU)
     assert (plan.corpus_source, plan.chat_source) == ("tinystories", "generated")
-    assert (plan.recipe, plan.tasks, plan.shards) == ("fast", ["arithmetic"], 0)
-    assert make_plan("10m", CPU, DataSizes(9e5)).vocab_size == 4096  # of at most 8192
+    assert (plan.recipe, plan.tasks, plan.shards) == ("fast", ["arithmetic"], 1)
+    assert make_plan("10m", CPU, DataSizes(9e5), depth=3).vocab_size == 4096  # and not 8192
 
 
 def test_recipe_sets_the_vocabulary_and_batch_of_deep_models():

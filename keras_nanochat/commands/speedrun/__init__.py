@@ -57,7 +57,7 @@ GENERATED_QUESTIONS = ("Hello!", "What is 347 + 12?", "Tell me a story about a d
 SAMPLE_TOKENS, REPLY_TOKENS, ARITHMETIC_QUESTION_COUNT = 48, 192, 32
 SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 50}  # the defaults of `chat`
 # During pretraining, validation reads up to this fraction as many tokens as training does.
-VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.08, 8
+VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.04, 8
 # For generated conversations. They teach new skills, which takes many steps at high rates.
 GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 2.5
 MIN_FINETUNING_FRACTION = 0.75  # of its planned time, even if earlier stages used up the budget
@@ -232,7 +232,8 @@ class Speedrun:
     def _get_corpus(self) -> DataSource:
         if self.inputs.data is not None:
             return self.inputs.data
-        return plan_shards(self.settings.download_directory, self.plan.shards)
+        plan = self.plan
+        return plan_shards(self.settings.download_directory, plan.shards, plan.corpus_source)
 
     def _load_training_chunks(self) -> list[CorpusChunk]:
         splits = find_corpus_splits(self._get_corpus(), self.settings.text_column)
@@ -263,7 +264,7 @@ class Speedrun:
         validation_count = int(VALIDATION_FRACTION * self.plan.tokens / self.plan.eval_tokens)
         validation_count = min(max(validation_count, 1), MAX_VALIDATION_COUNT)
         output_directory, scratch = self._get_run_directories(stage)
-        return hardware.get_step_flags(self.settings) | {
+        return hardware.get_step_flags(self.settings, self.plan) | {
             "out": output_directory,
             "scratch": scratch,
             "finish_in": round(max(finish_in, 0), 1),

@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants as hub_constants
-
 from keras_nanochat import backends
 from keras_nanochat.commands import bench
 from keras_nanochat.commands.speedrun.plan import (
@@ -20,7 +18,7 @@ from keras_nanochat.commands.speedrun.plan import (
     estimate_output_bytes,
 )
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.data.discovery.climbmix import SHARD_FILE_BYTES
+from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.distribution.accelerators import get_peak_flops
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.distribution.mesh import use_mesh
@@ -31,15 +29,18 @@ from keras_nanochat.utils.logging import logger
 GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 5e10, 1e13
 TIMED_STEPS, MAX_MEASUREMENTS, MEASUREMENT_FRACTION = 5, 3, 0.08
 MIN_BUDGET_TO_COMPILE = 1800  # torch.compile takes minutes, in each stage.
-MIXTURE_BYTES, SMOLTALK_BYTES_PER_CONVERSATION, SMOLTALK_SHARD_BYTES = 1.2e9, 2000, 250e6
+MAX_FLOAT32_DEPTH = 3  # Such narrow models spend more on casts than 16-bit matmuls save.
 
 
-def get_step_flags(settings: SpeedrunSettings) -> dict[str, Any]:
+def get_step_flags(settings: SpeedrunSettings, plan: SpeedrunPlan) -> dict[str, Any]:
     """Returns the execution flags of every stage. torch compiles only where that pays off."""
     device = backends.devices.get_device_info()
     can_compile = device.can_compile or device.platform == "cpu"
     is_eager = settings.budget_seconds < MIN_BUDGET_TO_COMPILE or not can_compile
-    return settings.get_step_flags() | {"eager": settings.eager or is_eager}
+    flags = settings.get_step_flags() | {"eager": settings.eager or is_eager}
+    if plan.recipe == "fast" and plan.depth <= MAX_FLOAT32_DEPTH:
+        flags["dtype"] = settings.dtype or "float32"
+    return flags
 
 
 @launch_per_device
@@ -82,7 +83,7 @@ def measure_and_plan(
         if plan.depth in timed_depths or (timed_depths and exceeds_time):
             break
         logger.info(f"Measuring the training speed at depth {plan.depth}.")
-        speed = measure_throughput(**get_step_flags(settings), **plan.get_model_flags())
+        speed = measure_throughput(**get_step_flags(settings, plan), **plan.get_model_flags())
         timed_depths.add(plan.depth)
     return build_feasible_plan(settings, sizes, speed, time.monotonic() - start_time)
 
@@ -104,13 +105,11 @@ def check_disk_space(
         requirements["scratch"] = scratch, 2 * plan.checkpoint_bytes - stored_bytes
     if plan.shards and stage != "fine-tuning":
         downloads = Path(settings.download_directory).expanduser()
-        stored_bytes = files.count_file_bytes(downloads, "*.parquet")
-        shard_bytes = (plan.shards + 1) * SHARD_FILE_BYTES - stored_bytes
+        stored_bytes = files.count_file_bytes(downloads, "**/*.parquet")
+        shard_bytes = (plan.shards + 1) * CORPORA[
+            plan.corpus_source
+        ].shard_file_bytes - stored_bytes
         requirements["download_directory"] = downloads, shard_bytes
-    if plan.chat_source in ("smoltalk", "mixture"):
-        subset_bytes = SMOLTALK_SHARD_BYTES + plan.conversations * SMOLTALK_BYTES_PER_CONVERSATION
-        chat_bytes = round(subset_bytes if plan.conversations else MIXTURE_BYTES)
-        requirements["HF_HUB_CACHE"] = Path(hub_constants.HF_HUB_CACHE), chat_bytes
 
     names_by_disk = collections.defaultdict(list)
     for name, (path, byte_count) in requirements.items():

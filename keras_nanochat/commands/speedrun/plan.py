@@ -10,7 +10,7 @@ from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.commands.fields import format_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe, RecipeName, get_named_defaults
-from keras_nanochat.data.discovery.climbmix import SHARD_TEXT_BYTES, VALIDATION_SHARD
+from keras_nanochat.data.discovery.climbmix import count_shards
 from keras_nanochat.distribution.estimates import estimate_optimizer_bytes
 
 DEPTHS = (*range(1, 8), *range(8, 66, 2))
@@ -92,8 +92,8 @@ class SpeedrunPlan:
     tokens_per_second: int
     limited_by: str  # "budget", "max_output_gb" or "corpus"
     tokenizer_characters: int
-    corpus_source: Literal["user", "tinystories", "climbmix"]
-    shards: int  # of ClimbMix
+    corpus_source: str  # "user", "tinystories" or "climbmix"
+    shards: int  # to download
     chat_source: ChatSource
     conversations: int  # to generate, or to take from SmolTalk
     chat_epochs: int
@@ -264,9 +264,11 @@ def _plan_depth(
     min_batch_tokens = max(MIN_BATCH_TOKENS, architecture.max_sequence_length * speed.device_count)
     batch_tokens = max(batch_tokens, min_batch_tokens)
     max_tokens = min(MAX_STEP_FACTOR * tokens, MAX_EPOCHS * corpus_tokens)
-    uses_climbmix = sizes.corpus_tokens is None and not is_small
-    # A faster run than planned repeats some shards, and a slower one does not download them all.
-    shards = math.ceil(max(1.25 * tokens * CHARACTERS_PER_TOKEN, 1) / SHARD_TEXT_BYTES)
+    corpus_source, shards = "user", 0
+    if sizes.corpus_tokens is None:
+        corpus_source = "tinystories" if is_small else "climbmix"
+        # A faster run than planned repeats some shards, and a slower one skips some downloads.
+        shards = count_shards(corpus_source, 1.25 * tokens * CHARACTERS_PER_TOKEN)
     return SpeedrunPlan(
         recipe=recipe,
         **model_flags,
@@ -278,8 +280,8 @@ def _plan_depth(
         tokens_per_second=round(tokens_per_second),
         limited_by="corpus" if tokens < affordable_tokens else "budget",
         tokenizer_characters=round(characters),
-        corpus_source="user" if sizes.corpus_tokens else "tinystories" if is_small else "climbmix",
-        shards=min(shards, VALIDATION_SHARD) if uses_climbmix else 0,
+        corpus_source=corpus_source,
+        shards=shards,
         chat_source=chat_source,
         conversations=conversations,
         chat_epochs=1 if chat_source == "mixture" else MAX_CHAT_EPOCHS,
