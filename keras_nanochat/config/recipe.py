@@ -18,6 +18,7 @@ FINETUNING_LR_FRAC = 0.8
 SMALL_FAST_RECIPE = {
     "small_batch_exponent": 0.125,
     "embedding_batch_exponent": 0.3,
+    "weight_decay": 0.1,  # Each step decays by this times the learning rate, which is higher here.
     "head_beta_2": 0.999,  # On small batches, most tokens are many steps apart.
     "batch_scale": 0.5,  # karpathy/nanochat's pull requests 516 and 850
     "adamw_warmdown_scale": 0.5,  # KellerJordan/modded-nanogpt's 292
