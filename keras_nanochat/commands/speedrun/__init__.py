@@ -59,7 +59,7 @@ SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 50}  # the defaults of 
 # During pretraining, validation reads up to this fraction as many tokens as training does.
 VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.04, 8
 # For generated conversations. They teach new skills, which takes many steps at high rates.
-GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 2.5
+GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 1.5
 MIN_FINETUNING_FRACTION = 0.75  # of its planned time, even if earlier stages used up the budget
 
 

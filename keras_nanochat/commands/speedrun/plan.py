@@ -37,15 +37,15 @@ FINETUNING_FRACTION, SMALL_FINETUNING_FRACTION = 0.2, 0.05
 MAX_LOADING_FRACTION = 1 / 3  # of fine-tuning's time, for tokenizing a subset of SmolTalk
 FULL_TASKS_MIN_SECONDS = 3600
 MIN_EVAL_TOKENS, MAX_EVAL_TOKENS = 49_152, 2**22
-# Learning to call the calculator takes GENERATED_TOKENS. They get this fraction of the tokens that
+# Learning to keep to a topic takes GENERATED_TOKENS. They get this fraction of the tokens that
 # the budget allows beyond MIN_PRETRAINING_TOKENS, which a model needs to write words.
-GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1e6, 0.4, 3.5e6
+GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1.6e6, 0.4, 3e6
 
 # Assumed sizes and speeds. An error in one shifts time between stages, and not the total.
 TOKENIZER_CHARACTERS_PER_SECOND, MAX_TOKENIZER_CHARACTERS = 5e6, 2_000_000_000
 MIN_TOKENIZER_CHARACTERS, MIN_CONVERSATIONS = 10_000_000, 100
 MIXTURE_TOKENS, MIXTURE_CONVERSATIONS, SMOLTALK_CONVERSATIONS = 500e6, 600_000, 460_000
-TOKENS_PER_CONVERSATION, TOKENS_PER_GENERATED_CONVERSATION, CONVERSATIONS_PER_SECOND = 900, 75, 1000
+TOKENS_PER_CONVERSATION, TOKENS_PER_GENERATED_CONVERSATION, CONVERSATIONS_PER_SECOND = 900, 100, 1000
 TASK_TOKENS_PER_EXAMPLE = 20_000  # one example of every task, in training tokens of equal time
 STAGE_END_SECONDS, SAVED_BYTES_PER_SECOND = 3, 5e7  # saving a model, and writing a report
 FIXED_STARTUP_LAYERS = 2  # Compiling the rest of a step takes as long as this many layers.

@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import heapq
 import math
 import operator
 import pydoc_data.topics
@@ -64,7 +63,7 @@ TEXT_REQUESTS = (
 )
 OPEN_TEXT_REQUESTS = ("Tell me a story.", "Tell me a short story.", "Write something.")
 WRITER_SKILLS = "I can add, subtract and multiply numbers up to 999, and write about a topic."
-TOPIC_WORDS, TOPIC_CANDIDATES = 30, 3  # A topic is one of the most specific of the first words.
+TOPIC_WORDS = 10  # A topic is among a text's first words, so a tiny model can learn to copy it.
 
 
 def load_python_docs() -> list[str]:
@@ -160,7 +159,7 @@ class CorpusQuestionGenerator(QuestionGenerator):
         self.document_counts = collections.Counter(word for words in word_sets for word in words)
 
     def get_exchange_weights(self) -> dict[Callable[[], tuple[str, str]], int]:
-        return {self.generate_arithmetic: 15, self.generate_small_talk: 3, self.generate_text: 2}
+        return {self.generate_arithmetic: 9, self.generate_small_talk: 3, self.generate_text: 8}
 
     def generate_small_talk(self) -> tuple[str, str]:
         question, reply = super().generate_small_talk()
@@ -171,13 +170,13 @@ class CorpusQuestionGenerator(QuestionGenerator):
         excerpt = self.rng.choice(self.excerpts)
         counts = collections.Counter(words := _list_words(excerpt))
         scores = {
-            word: counts[word] * math.log(len(self.excerpts) / self.document_counts[word])
+            word: counts[word] ** 2 * math.log(len(self.excerpts) / self.document_counts[word])
             for word in words[:TOPIC_WORDS]
             if self.document_counts[word]  # which leaves out capitalized words, such as names
         }
         if not scores or self.rng.random() < 0.05:
             return self.rng.choice(OPEN_TEXT_REQUESTS), excerpt
-        topic = self.rng.choice(heapq.nlargest(TOPIC_CANDIDATES, scores, key=scores.__getitem__))
+        topic = max(scores, key=scores.__getitem__)
         if article := re.search(rf"\b(an?) (\w+ )?{topic}\b", excerpt):
             topic = f"{article[1]} {topic}"
         return self.rng.choice(TEXT_REQUESTS).format(topic), excerpt
