@@ -62,8 +62,12 @@ TEXT_REQUESTS = (
     "Tell me about {}.",
 )
 OPEN_TEXT_REQUESTS = ("Tell me a story.", "Tell me a short story.", "Write something.")
+OPEN_REQUEST_FRACTION = 0.05
 WRITER_SKILLS = "I can add, subtract and multiply numbers up to 999, and write about a topic."
-TOPIC_WORDS = 10  # A topic is among a text's first words, so a tiny model can learn to copy it.
+# A topic is in a text's first characters, so that a tiny model can learn to copy it from a request.
+TOPIC_CHARACTERS = 80
+# The article and the noun of a phrase such as "a big dog named".
+NOUN_PHRASE = re.compile(r"\b(an?) (?!time\b)(?:\w+,? ){0,2}?(\w+)(?= named| called| who| that|\.)")
 
 
 def load_python_docs() -> list[str]:
@@ -153,10 +157,15 @@ class CorpusQuestionGenerator(QuestionGenerator):
     """Replaces counting letters by requests for a text, which the openings of `texts` answer."""
 
     def __init__(self, texts: Sequence[str], max_reply_characters: int) -> None:
-        self.excerpts = [_truncate_at_sentence(text, max_reply_characters) for text in texts]
-        super().__init__(self.excerpts, is_validation=False)
-        word_sets = (set(_list_words(excerpt.lower())) for excerpt in self.excerpts)
-        self.document_counts = collections.Counter(word for words in word_sets for word in words)
+        super().__init__([], is_validation=False)
+        self.excerpts = collections.defaultdict(list)  # by topic
+        for text in texts:
+            excerpt = _truncate_at_sentence(text, max_reply_characters)
+            self.excerpts[_find_topic(excerpt)].append(excerpt)
+        # Rare topics get more than their share, or a model would always write about the commonest.
+        self.topics = [
+            x for x, texts in self.excerpts.items() for _ in range(math.isqrt(len(texts)))
+        ]
 
     def get_exchange_weights(self) -> dict[Callable[[], tuple[str, str]], int]:
         return {self.generate_arithmetic: 9, self.generate_small_talk: 3, self.generate_text: 8}
@@ -166,24 +175,18 @@ class CorpusQuestionGenerator(QuestionGenerator):
         return question, WRITER_SKILLS if reply == SKILLS else reply
 
     def generate_text(self) -> tuple[str, str]:
-        """Returns a request for a text, and an excerpt in which its topic is frequent (TF-IDF)."""
-        excerpt = self.rng.choice(self.excerpts)
-        counts = collections.Counter(words := _list_words(excerpt))
-        scores = {
-            word: counts[word] ** 2 * math.log(len(self.excerpts) / self.document_counts[word])
-            for word in words[:TOPIC_WORDS]
-            if self.document_counts[word]  # which leaves out capitalized words, such as names
-        }
-        if not scores or self.rng.random() < 0.05:
-            return self.rng.choice(OPEN_TEXT_REQUESTS), excerpt
-        topic = max(scores, key=scores.__getitem__)
-        if article := re.search(rf"\b(an?) (\w+ )?{topic}\b", excerpt):
-            topic = f"{article[1]} {topic}"
-        return self.rng.choice(TEXT_REQUESTS).format(topic), excerpt
+        """Returns a request for a text about a topic, and an excerpt that starts with it."""
+        topic = self.rng.choice(self.topics)
+        has_topic = topic and self.rng.random() > OPEN_REQUEST_FRACTION
+        request = self.rng.choice(TEXT_REQUESTS if has_topic else OPEN_TEXT_REQUESTS)
+        return request.format(topic), self.rng.choice(self.excerpts[topic])
 
 
-def _list_words(text: str) -> list[str]:
-    return re.findall(r"[^\W\d]{3,}", text)
+def _find_topic(text: str) -> str:
+    """Returns the first English noun phrase of the opening, or else its longest word."""
+    if phrase := NOUN_PHRASE.search(text[:TOPIC_CHARACTERS]):
+        return f"{phrase[1]} {phrase[2]}"
+    return max(re.findall(r"\w{1,15}", text[: TOPIC_CHARACTERS // 2]), key=len, default="")
 
 
 def _truncate_at_sentence(text: str, max_characters: int) -> str:
