@@ -121,6 +121,22 @@ def build_sparse():
     return Sparse(4, 4), generate_batches(4, 4)
 
 
+class Decoder(nn.Linear):
+    def forward(self, x):
+        features = x
+        for _ in range(3):  # These concatenations are in one graph.
+            features = torch.cat([features, x], 1)
+        for _ in range(3):
+            x = torch.cat([x, super().forward(x[-1:])])  # growing_cache
+            if x.isnan().any():  # data_branch
+                break
+        return x, features
+
+
+def build_decoder():
+    return Decoder(4, 4), generate_batches(2, 4)
+
+
 class Recurrent(nn.Module):
     def __init__(self, is_packed):
         super().__init__()

@@ -60,6 +60,41 @@ SOURCES = {
             optimizer.step()
             torch_xla.sync()
     """,
+    "xla_training_loops": """
+        import torch_xla
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model.to(device)  # tied_weights
+        model.to(torch.bfloat16)
+        other_model.to(device)
+        corpus = torch.randint(9, (80,)).to(device)
+        def get_batch(source, offset):
+            return source[offset : offset + 10]  # dynamic_slice
+        for offset in range(0, 80, 10):
+            model(get_batch(corpus, offset)).backward()
+            optimizer.step()
+            torch_xla.sync()
+        for index, batch in enumerate(loader):
+            model(batch).backward()  # step_boundary
+            if index % 8 == 7:
+                optimizer.step()
+                torch_xla.sync()
+        for batch in loader:
+            for micro_batch in batch:
+                model(micro_batch).backward()  # step_boundary
+            torch_xla.sync()
+    """,
+    "optimizer_step_without_barrier": """
+        import torch_xla.core.xla_model as xm
+        for batch in loader:
+            model(batch).backward()
+            xm.optimizer_step(optimizer)  # step_boundary
+    """,
+    "optimizer_step_with_barrier": """
+        import torch_xla.core.xla_model as xm
+        for batch in loader:
+            model(batch).backward()
+            xm.optimizer_step(optimizer, barrier=True)
+    """,
     "tied_weights": """
         class Model(nn.Module):
             def __init__(self):

@@ -59,7 +59,7 @@ def test_clean_model_has_no_findings(reports):
 def test_each_fault_is_reported_at_its_line(reports):
     lines = enumerate(MODELS_PATH.read_text().splitlines(), 1)
     expected = [(n, match[1]) for n, line in lines if (match := re.search(r"  # (\w+)$", line))]
-    names = "faulty", "layer_drop", "optional_block", "varying_lengths", "sparse"
+    names = "faulty", "layer_drop", "optional_block", "varying_lengths", "sparse", "decoder"
     findings = [finding for name in names for finding in reports[name]["findings"]]
     assert [(f["line"], f["experiment"]) for f in findings] == expected
     assert all(Path(f["path"]).samefile(MODELS_PATH) and f["fix"] for f in findings)
@@ -87,6 +87,27 @@ def test_first_differing_submodule_is_named(reports):
 def test_errors_in_user_code_name_the_line(reports):
     assert re.search(r"port_models.py:\d+: RuntimeError: .*mat1", reports["failing"]["error"])
     assert "returned (Linear, Tensor)" in reports["without_batches"]["error"]
+
+
+@pytest.mark.verify
+def test_findings_in_a_library_name_its_lines():
+    def build_generator():
+        import torch
+        import transformers
+
+        class Generator(torch.nn.ModuleList):
+            def forward(self, ids):
+                options = {"min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
+                return self[0].generate(ids, attention_mask=(ids > 3).long(), **options)
+
+        sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 8}
+        config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+        model = transformers.LlamaForCausalLM(config)
+        return Generator([model]), [torch.arange(8)[None]]
+
+    findings = kn.portability.port(build_generator)["findings"]
+    found = {(Path(f["path"]).name, f["experiment"]) for f in findings}
+    assert {("cache_utils.py", "growing_cache"), ("masking_utils.py", "data_branch")} <= found
 
 
 def test_command_prints_findings_and_exits_with_status_1(capsys):

@@ -34,7 +34,8 @@ def step_boundary(on: Runtime) -> object:
 
     Cause: PyTorch/XLA defers operations until `torch_xla.sync()`. Without that, the weights stay
         a graph of all steps so far, and each read compiles and runs a longer one.
-    Portable: Call `torch_xla.sync()` after `optimizer.step()`, or iterate over an `MpDeviceLoader`.
+    Portable: Call `torch_xla.sync()` after `optimizer.step()` and after each micro-batch, or
+        iterate over an `MpDeviceLoader`.
     Here: backends/torch/xla.py: `wrap_step` ends the graph after each step.
     """
     weight, losses = on.torch.nn.Parameter(on.generate_tensor(4)), []
@@ -52,7 +53,8 @@ def tied_weights(on: Runtime) -> object:
     """Whether two layers still share a weight after `model.to(device)`.
 
     Cause: A move to XLA replaces each layer's parameter with a new one, so the copies train apart.
-    Portable: Tie the weights after `model.to(device)`, and before you create the optimizer.
+        An optimizer that was created earlier updates only the old parameters.
+    Portable: Call `model.to(device)` first. Then tie any weights, and create the optimizer.
     Here: portability/tracing/passes.py: `_build_device_model` ties weights again after the move.
     """
     model = on.torch.nn.Sequential(on.torch.nn.Embedding(4, 2), on.torch.nn.Linear(2, 4))

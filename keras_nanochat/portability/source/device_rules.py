@@ -5,6 +5,7 @@ import re
 
 from keras_nanochat.portability.source.analysis import Problem, Program
 from keras_nanochat.portability.source.bindings import is_cuda_guarded
+from keras_nanochat.portability.source.operations import is_transfer_to_device
 from keras_nanochat.portability.source.values import Kind
 
 KERNEL_PATTERN = re.compile(
@@ -20,10 +21,11 @@ CUDA_CALLS = re.compile(
 CUDA_DEVICE = re.compile(r"cuda(:\d*)?")
 HARDCODED_DEVICE = Problem("cuda_tensor", "the device is hardcoded to CUDA, which TPU hosts lack")
 SILENT_CPU = Problem("silent_cpu", "without CUDA this selects the CPU, so a TPU stays unused")
+TRAINING_CALL = re.compile(r"(?i)(.*\.)?((\w*opt\w*|\w*scaler)\.step|optimizer_step|backward)")
 # Identifiers that show a file to select XLA, or to leave step boundaries to a library.
 XLA_PATTERN = re.compile(r"(?<![a-z])(xla|tpu)(?![a-z])", re.IGNORECASE)
-STEP_BOUNDARY_PATTERN = re.compile(
-    r"torch_xla\.(.*\.)?(sync|mark_step|compile|step|MpDeviceLoader|ParallelLoader|eager_mode)"
+AUTOMATIC_BOUNDARY = re.compile(
+    r"torch_xla\.(.*\.)?(compile|step|MpDeviceLoader|ParallelLoader|eager_mode)"
     r"|(accelerate|lightning\w*|pytorch_lightning)\..*"
 )
 
@@ -151,12 +153,42 @@ def check_optimizer(program: Program, node: ast.AST) -> Problem | None:
 
 
 def check_step_boundary(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Call) and program.uses_torch(node)):
+    loop = program.find_loop(node) if isinstance(node, ast.Call) else None
+    if not (isinstance(node, ast.Call) and loop and program.uses_torch(node)):
         return None
-    if not re.fullmatch(r"(?i)(.*\.)?(\w*opt\w*|\w*scaler)\.step", ast.unparse(node.func)):
+    callee = ast.unparse(node.func)
+    if not TRAINING_CALL.fullmatch(callee) or program.file_mentions(node, AUTOMATIC_BOUNDARY):
         return None
-    if program.find_loop(node) and not program.file_mentions(node, STEP_BOUNDARY_PATTERN):
-        return Problem("step_boundary", "the training loop has no step boundary, so it recompiles")
+    boundaries = [x for x in program.list_file_nodes(node) if _is_boundary(program, x)]
+    if not callee.endswith(".backward"):
+        text = "the training loop has no step boundary, so it recompiles"
+        is_missing = not boundaries
+    else:  # A boundary that follows the micro-batches is not a statement of their loop.
+        text = "micro-batches have no boundary between them, so they form one large graph"
+        block = program.parents[program.parents[node]]
+        blocks = {program.parents[program.parents[x]] for x in boundaries}
+        is_local = program.get_scope(node) in map(program.get_scope, boundaries)
+        is_missing = is_local and blocks.isdisjoint((loop, block))
+    return Problem("step_boundary", text) if is_missing else None
+
+
+def _is_boundary(program: Program, node: ast.AST) -> bool:
+    name = program.get_called_name(node)
+    has_barrier = name.endswith(".optimizer_step") and "True" in ast.unparse(node)
+    return has_barrier or bool(re.fullmatch(r"torch_xla\.(.*\.)?(sync|mark_step)", name))
+
+
+def check_early_optimizer(program: Program, node: ast.AST) -> Problem | None:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return None
+    if node.func.attr != "to" or not is_transfer_to_device("to", node):
+        return None
+    weights = re.compile(rf"[^\w.]{re.escape(ast.unparse(node.func.value))}\.(named_)?parameters")
+    for other in program.scope_nodes[program.get_scope(node)]:
+        if isinstance(other, ast.Call) and other.lineno < node.lineno:
+            is_optimizer = program.get_called_name(other).startswith("torch.optim.")
+            if is_optimizer and weights.search(ast.unparse(other)):
+                return Problem("tied_weights", "this move replaces the optimizer's weights")
     return None
 
 

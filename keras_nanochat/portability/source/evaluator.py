@@ -130,6 +130,9 @@ class Evaluator:
         outer_jumps, element = self._jumps, UNKNOWN
         if not isinstance(node, ast.While):
             element = self._evaluate_element(node.iter)
+            callees = (get_dotted_name(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
+            if element == PYTHON and any(name.endswith(".backward") for name in callees):
+                element = PYTHON.add_kinds(Kind.VARYING)  # the counter of a training loop
         for _ in range(2):  # The second iteration sees the values that the first one assigned.
             initial, self._jumps = dict(self.variables), []
             if isinstance(node, ast.While):

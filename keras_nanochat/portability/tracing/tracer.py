@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 import sys
 import sysconfig
 import traceback
@@ -38,6 +39,9 @@ class Location(NamedTuple):
     path: str
     line: int
 
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
 
 def locate_definition(function: Callable) -> Location:
     """Returns the first line of `function`, or of what it wraps."""
@@ -53,7 +57,7 @@ def _is_library_file(path: str) -> bool:
 
 
 class Locator:
-    """Finds the innermost frame in the user's files, or in a file that defines their modules.
+    """Finds the innermost frame in the user's files, or in a package that defines their modules.
 
     Attributes:
         default: The location of an event with no such frame.
@@ -64,10 +68,13 @@ class Locator:
         self._model_paths: set[str] = set()
 
     def add_model(self, model: torch.nn.Module) -> None:
-        """Counts the files that define the submodules as the user's, even if they are installed."""
+        """Counts the packages that define the submodules as the user's, even if installed."""
         for module in model.modules():
-            if not (getattr(module.forward, "__module__", None) or "torch.").startswith("torch."):
-                self._model_paths.add(locate_definition(module.forward).path)
+            package = (getattr(module.forward, "__module__", None) or "torch").partition(".")[0]
+            if package != "torch":
+                directories = getattr(sys.modules.get(package), "__path__", ())
+                paths = {os.path.join(directory, "") for directory in directories}
+                self._model_paths |= {locate_definition(module.forward).path, *paths}
 
     def locate_module(self, module: torch.nn.Module) -> Location:
         """Returns the user's `forward` of `module`, or else the line that is calling it."""
@@ -103,7 +110,7 @@ class Locator:
             monitoring.free_tool_id(MONITORING_TOOL_ID)
 
     def _is_user_file(self, path: str) -> bool:
-        return path in self._model_paths or not _is_library_file(path)
+        return path.startswith(tuple(self._model_paths)) or not _is_library_file(path)
 
     def _select_frame(self, frames: Iterable[tuple[FrameType, int]]) -> Location:
         for frame, line in frames:
@@ -186,7 +193,7 @@ class Tracer(TorchFunctionMode, abc.ABC):
         super().__init__()
         self.locator = locator
         self.steps: list[Step] = []
-        self._computed_tensors = WeakIdKeyDictionary()
+        self._computed_tensors = WeakIdKeyDictionary()  # each one's line, and host reads so far
 
     @abc.abstractmethod
     def get_runtime_info(self) -> dict[str, Any]:
@@ -240,17 +247,23 @@ class Tracer(TorchFunctionMode, abc.ABC):
             self.record_cost(self.locator.locate_caller(), name, cost, is_dynamic)
         outputs = list_tensors(args[0] if name == "__setitem__" else result)
         if outputs := [x for x in outputs if self.is_on_device(x)]:
-            self._computed_tensors.update((x, None) for x in outputs)
+            location, step = self.locator.locate_caller(), self.steps[-1]
+            origins = filter(None, map(self._computed_tensors.get, inputs if name == "cat" else ()))
+            # A host read ends the graph, so a line that extends its own result recompiles after it.
+            if any(origin == location and reads < step.host_reads for origin, reads in origins):
+                problem = "a tensor grows between host reads, and each size recompiles"
+                step.issues.append(Issue(location, "recompilation", "growing_cache", problem))
+            self._computed_tensors.update((x, (location, step.host_reads)) for x in outputs)
             index_arguments = args[:2] if name == "__setitem__" else args
             call = Call(
-                self.locator.locate_caller(),
+                location,
                 name,
                 tuple(shape for shape, computed in shapes if not computed),
                 tuple(shape for shape, computed in shapes if computed),
                 _list_integers(index_arguments) if name in STATIC_ARGUMENT_FUNCTIONS else (),
                 list_shapes(outputs),
             )
-            self.steps[-1].calls.append(call)
+            step.calls.append(call)
         return result
 
     def record_cost(self, location: Location, name: str, cost: Cost, is_dynamic: bool) -> None:
