@@ -105,6 +105,8 @@ def pretrain(
     with open_run(settings, out, start_time) as run:
         root = resolve_source(data)
         splits = run.restore_splits(root) or find_corpus_splits(root, settings.text_column)
+        version = run.saved.get(fingerprint.VERSION_KEY, fingerprint.VERSION)
+        splits = dataclasses.replace(splits, is_from_older_run=version < fingerprint.VERSION)
         logger.info(splits.format_summary())
         chunks = load_split(splits, "train")
         keras.utils.set_random_seed(settings.seed)  # `model` may be an untrained preset.

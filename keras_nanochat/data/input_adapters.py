@@ -71,16 +71,21 @@ class InputAdapter:
                 "`x` must be a list of texts, arrays or a dataset. Wrap one text in a list, and "
                 "read files with `keras_nanochat.data.pretraining(path, lm)`."
             )
+        if isinstance(x, Mapping) and input_checks.get_text_batch_size(x) is not None:
+            x = input_checks.read_pairs(x)
         if is_conversation(x):
             raise ValueError("`x` is a single conversation. Wrap it in a list.")
-        if is_table(x) and is_in_memory(x) and is_text(x) and len(x.columns) > 1:
-            x = x.to_dict("records")  # As an array, each cell of a DataFrame would be a text.
+        if is_table(x) and is_in_memory(x) and is_text(x):
+            if "input_ids" in x.columns:
+                x = x.to_dict("list")
+            elif len(x.columns) > 1:  # As an array, each cell of a DataFrame would be a text.
+                x = x.to_dict("records")
         has_targets = y is not None or sample_weight is not None
+        if isinstance(x, list | tuple) and x and is_conversation(x[0]):
+            if has_targets:
+                raise ValueError("Conversations take neither `y` nor `sample_weight`.")
+            return self._adapt_iterable(x)
         if is_in_memory(x):
-            if isinstance(x, list | tuple) and x and is_conversation(x[0]):
-                if has_targets:
-                    raise ValueError("Conversations take neither `y` nor `sample_weight`.")
-                return self._adapt_conversations(x)
             if is_text(x):
                 return self._adapt_texts(read_texts(x, y, sample_weight))
             return self._adapt_arrays(self._read_batch((x, y, sample_weight)))
@@ -112,7 +117,9 @@ class InputAdapter:
 
     def _adapt_conversations(self, records: Iterable) -> BatchDataset:
         length, batch_size = get_sequence_length(self.lm), self._max_batch_size
-        located_records = enumerate_conversations(records)
+        located_records = enumerate_conversations(
+            r for x in records for r in input_checks.read_pairs(x)
+        )
         conversations = tokenize_conversations(located_records, self.lm.tokenizer, length)
         return ChatDataset(conversations, length, batch_size, self.seed, max_sequences=sys.maxsize)
 
@@ -159,12 +166,20 @@ class InputAdapter:
         first_step = self.first_epoch * (self.steps or 0) if isinstance(dataset, Iterator) else 0
         first_element, epochs = input_checks.peek_epochs(dataset, self.steps_name, self.repeat)
         known_elements = dataset if isinstance(dataset, list | tuple) else [first_element]
-        if is_conversation(first_element):
+        first_inputs, is_token_row = _unpack_element(first_element)[0], _is_token_row(first_element)
+        if is_text(first_inputs) or is_conversation(first_element):
+            self.batch_size = self.batch_size or input_checks.get_text_batch_size(first_inputs)
+        if is_token_row or is_conversation(first_element):
             if element_count == sys.maxsize:
-                raise ValueError("Conversations are packed in advance. Remove `repeat`.")
-            records = next(epochs()) if element_count else self._read_all_elements(next(epochs()))
-            return self._adapt_conversations(records)
-        if is_text(_unpack_element(first_element)[0]):
+                raise ValueError("Conversations and rows are packed in advance. Remove `repeat`.")
+            epoch = next(epochs())
+            rows = list(epoch) if element_count else self._read_all_elements(epoch)
+            if not is_token_row:
+                return self._adapt_conversations(rows)
+            columns = {name: [row[name] for row in rows] for name in rows[0]}
+            columns["input_ids"] = list(map(np.asarray, columns["input_ids"]))
+            return self._adapt_arrays(self._read_batch(columns))
+        if is_text(first_inputs):
             if self.steps is None:
                 return self._adapt_texts(list(_iterate_texts(dataset)))
             shape = self.batch_size or DEFAULT_BATCH_SIZE, get_sequence_length(self.lm)
@@ -209,8 +224,8 @@ class InputAdapter:
 
 def split_validation(data: tuple, fraction: float) -> tuple[tuple, tuple]:
     """Splits off the last `fraction` of `(x, y, sample_weight)`, as `validation_split` does."""
-    x = data[0]
-    sample_count = len(x["token_ids"] if isinstance(x, Mapping) else x) if is_in_memory(x) else 0
+    x = next(iter(data[0].values()), ()) if isinstance(data[0], Mapping) else data[0]
+    sample_count = len(x) if is_in_memory(data[0]) else 0
     split_index = int(sample_count * (1 - fraction))
     if not 0 < split_index < sample_count:
         raise ValueError(
@@ -262,9 +277,15 @@ def _split_into_batches(
         yield datasets.map_batch(operator.itemgetter(order[start : start + batch_size]), sequences)
 
 
+def _is_token_row(element: object) -> bool:
+    """Returns whether `element` is one row of a tokenized `datasets.Dataset`, and not a batch."""
+    ids = element.get("input_ids", []) if isinstance(element, Mapping) else []
+    return len(ids) > 0 and np.ndim(ids[0]) == 0
+
+
 def _unpack_element(element: object) -> tuple:
     """Returns `(x, y, sample_weight)`."""
-    if isinstance(element, Mapping) and "text" in element:
+    if isinstance(element, Mapping) and "text" in element and "input_ids" not in element:
         return element["text"], None, None
     if isinstance(element, list) and len(element) in (2, 3) and not is_in_memory(element):
         element = tuple(element)  # A torch DataLoader converts tuples to lists.

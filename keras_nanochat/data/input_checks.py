@@ -14,6 +14,8 @@ from keras_nanochat.model.backbone import NanochatBackbone
 
 type WeightedText = tuple[str, float]  # a document and its weight
 MASKED_TARGET = -1  # upstream's ignore index
+# The columns of transformers, each with its padding value. Labels are aligned with the ids.
+TOKEN_COLUMNS = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 
 
 def _convert_to_array(value: object) -> np.ndarray:
@@ -56,15 +58,19 @@ def read_texts(x: object, y: object, sample_weight: object) -> list[WeightedText
     """Returns the non-empty texts, each with its sample weight."""
     if y is not None:
         raise ValueError("Texts are their own targets. Omit `y`.")
-    texts = x if isinstance(x, list | tuple) else np.asarray(x, dtype=object).ravel().tolist()
+    texts = _decode_texts(x)
     weights = _read_sample_weights(sample_weight, len(texts)).ravel()
     if len(weights) != len(texts):
         raise ValueError(f"sample_weight has {len(weights)} values for {len(texts)} texts.")
+    return [(text, weight) for text, weight in zip(texts, weights, strict=True) if text]
+
+
+def _decode_texts(x: object) -> list[str]:
+    texts = x if isinstance(x, list | tuple) else np.asarray(x, dtype=object).ravel().tolist()
     for index, text in enumerate(texts):
         if not isinstance(text, str | bytes):
             raise ValueError(f"Item {index} of the texts is {text!r:.80}. Expected str or bytes.")
-    texts = [text.decode() if isinstance(text, bytes) else text for text in texts]
-    return [(text, weight) for text, weight in zip(texts, weights, strict=True) if text]
+    return [text.decode() if isinstance(text, bytes) else text for text in texts]
 
 
 def _read_sample_weights(sample_weight: object, sample_count: int) -> np.ndarray:
@@ -93,13 +99,63 @@ def complete_model_inputs(x: object) -> object:
     return {"token_ids": ids, "padding_mask": np.ones(ids.shape, bool)}
 
 
+def _read_token_columns(columns: Mapping, y: object) -> tuple[dict[str, np.ndarray], object]:
+    """Returns the model's inputs and the targets for `TOKEN_COLUMNS`, whose rows are padded."""
+    if "position_ids" in columns or ("labels" in columns and y is not None):
+        raise ValueError('Remove "position_ids" from `x`, and pass only one of "labels" and `y`.')
+    arrays = {name: columns[name] for name in TOKEN_COLUMNS if name in columns}
+    if not hasattr(rows := arrays["input_ids"], "shape"):
+        # torch's default collate function turns lists of ids into one tensor for each position.
+        lengths = [len(row) if isinstance(row, list | tuple | np.ndarray) else -1 for row in rows]
+        arrays.setdefault("attention_mask", [[1] * length for length in lengths])
+        for name, column in arrays.items():
+            if [len(row) if np.ndim(row) else 0 for row in column] != lengths:
+                raise ValueError(
+                    f'"{name}" must be a 2D array, or lists as long as those of "input_ids". For '
+                    'a DataLoader, use a padding collate_fn or `dataset.with_format("torch")`.'
+                )
+            options = {"dtype": "int64", "padding": "post", "value": TOKEN_COLUMNS[name]}
+            arrays[name] = keras.utils.pad_sequences(column, **options)
+    if "labels" in arrays:
+        labels = _read_token_ids(arrays["labels"], "labels")
+        y = np.where(labels == TOKEN_COLUMNS["labels"], MASKED_TARGET, labels)
+    mask = arrays.get("attention_mask", np.ones(np.shape(arrays["input_ids"])))
+    return {"token_ids": arrays["input_ids"], "padding_mask": mask}, y
+
+
+def get_text_batch_size(element: object) -> int | None:
+    """Returns the number of texts or pairs in a dataset's element, or None if it is not a batch."""
+    texts = element.get("prompts") if isinstance(element, Mapping) else element
+    if texts is None or is_conversation(texts):
+        return None
+    shape = np.asarray(texts, dtype=object).shape
+    return shape[0] if shape else None
+
+
+def read_pairs(element: object) -> list:
+    """Returns the records in a batch of keras-hub's "prompts" and "responses", else `[element]`."""
+    if not (isinstance(element, Mapping) and {"prompts", "responses"} <= element.keys()):
+        return [element]
+    prompts, responses = (_decode_texts(element[name]) for name in ("prompts", "responses"))
+    if len(prompts) != len(responses):
+        raise ValueError(f"There are {len(prompts)} prompts and {len(responses)} responses.")
+    if get_text_batch_size(element) is None:
+        return [{**element, "prompts": prompts[0], "responses": responses[0]}]
+    return [{"prompts": p, "responses": r} for p, r in zip(prompts, responses, strict=True)]
+
+
 def read_batch(
     backbone: NanochatBackbone, x: object, y: object, sample_weight: object
 ) -> TrainingBatch:
     """Returns a validated batch with defaults filled in. Without `y`, targets are next tokens."""
-    inputs = x if isinstance(x, Mapping) else {"token_ids": x}
+    inputs, is_shifted = x if isinstance(x, Mapping) else {"token_ids": x}, y is not None
+    if "input_ids" in inputs:
+        inputs, y = _read_token_columns(inputs, y)
     if "token_ids" not in inputs or set(inputs) - {"token_ids", "padding_mask"}:
-        raise ValueError(f'`x` takes "token_ids" and "padding_mask", and has {list(inputs)}.')
+        raise ValueError(
+            f'`x` has {list(inputs)}, and takes "token_ids" and "padding_mask", or "prompts" and '
+            f'"responses", or {list(TOKEN_COLUMNS)}.'
+        )
     ids = _read_token_ids(inputs["token_ids"], "token_ids")
     mask = _convert_to_array(inputs.get("padding_mask", np.ones(ids.shape))).astype(bool)
     targets = ids if y is None else _read_token_ids(y, "The targets")
@@ -112,7 +168,7 @@ def read_batch(
             "token or each sequence."
         )
     weights = np.where(mask & (targets != MASKED_TARGET), weights.reshape(len(ids), -1), 0)
-    if y is None:
+    if not is_shifted:
         ids, mask = _read_token_ids(ids[:, :-1], "token_ids"), mask[:, :-1]
         targets, weights = targets[:, 1:], np.where(mask, weights[:, 1:], 0)
     ids, targets = np.where(mask, ids, 0), np.where(weights != 0, targets, 0)

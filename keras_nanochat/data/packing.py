@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_nanochat.data.discovery.climbmix import has_planned_chunks
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
@@ -45,13 +46,10 @@ def pack_best_fit(lengths: Sequence[int], order: Iterable[int], capacity: int) -
 def tokenize_documents(texts: Sequence[str], tokenizer: NanochatTokenizer) -> list[np.ndarray]:
     """Returns each text's ids after a BOS. It uses threads, because tiktoken releases the GIL."""
     group_size = max(1, len(texts) // (4 * THREAD_COUNT))
-
-    def tokenize_group(group: Sequence[str]) -> list[np.ndarray]:
-        return list(map(tokenizer.encode_document, group))
-
+    groups = itertools.batched(texts, group_size)
     with ThreadPoolExecutor(THREAD_COUNT) as pool:
-        groups = pool.map(tokenize_group, itertools.batched(texts, group_size))
-        return list(itertools.chain.from_iterable(groups))
+        results = pool.map(lambda group: list(map(tokenizer.encode_document, group)), groups)
+        return list(itertools.chain.from_iterable(results))
 
 
 def pack_documents(
@@ -121,7 +119,7 @@ class Packer:
 
     def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
         """Returns the units of `epoch`, in reading order."""
-        raise NotImplementedError
+        return [[chunk] for chunk in self.chunks]
 
     def prepare_items(self, documents: list[np.ndarray], epoch: int, unit: int) -> list[tuple]:
         """Converts a unit's documents to the items that `take_sequences` consumes."""
@@ -165,6 +163,8 @@ class ConcatenatingPacker(Packer):
     """Shuffles chunks, then documents, then sequences, and drops no token."""
 
     def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
+        if has_planned_chunks(self.chunks):  # Shuffled shards, which arrive one after another.
+            return super().group_epoch_chunks(epoch)
         order = np.random.default_rng([*self.seed, epoch]).permutation(len(self.chunks))
         return group_chunks([self.chunks[i] for i in order])
 
@@ -195,9 +195,6 @@ class BestFitPacker(Packer):
         # Sorted by length, and then by arrival. Only the start of a long document is kept.
         self.lengths: list[int] = list(state["lengths"]) if state else []
         self.buffer: list[np.ndarray] = list(state["buffer"]) if state else []
-
-    def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
-        return [[chunk] for chunk in self.chunks]
 
     def prepare_items(self, documents: list[np.ndarray], epoch: int, unit: int) -> list[tuple]:
         return [(len(ids), ids[: self.sequence_length + 1].copy()) for ids in documents]

@@ -15,6 +15,7 @@ from keras_nanochat.data.dataset import (
     pad_batch,
 )
 from keras_nanochat.data.discovery import climbmix, corpus
+from keras_nanochat.data.discovery.data_files import format_names
 from keras_nanochat.data.discovery.fingerprint import get_corpus_resume_config
 from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.readers.chunks import CorpusChunk
@@ -27,16 +28,6 @@ from keras_nanochat.utils.prefetch import prefetch_map
 
 PREFETCH_BATCH_COUNT = 2
 STATE_HISTORY_LENGTH = 16  # exceeds the number of batches that Keras and the device prefetch
-
-
-class SequentialPacker(packers.ConcatenatingPacker):
-    """Shuffles only within each chunk, so that planned shards are needed one after another.
-
-    The documents of those shards are already shuffled.
-    """
-
-    def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
-        return [[chunk] for chunk in self.chunks]
 
 
 class Pretraining(BatchDataset):
@@ -85,9 +76,9 @@ class Pretraining(BatchDataset):
         self.packing, self.seed, self.streams = packing, seed, streams
         local_count = streams // process_count
         self.local_streams = range(process_index * local_count, (process_index + 1) * local_count)
-        self._is_planned = climbmix.has_planned_chunks(pieces)
+        is_planned = climbmix.has_planned_chunks(pieces)
         for stream in self.local_streams:
-            if not any(self._is_planned or c.read_documents() for c in pieces[stream::streams]):
+            if not any(is_planned or c.read_documents() for c in pieces[stream::streams]):
                 raise ValueError(
                     f"The corpus has too few row groups or files for streams={streams}. "
                     "Use more data, or fewer streams or processes."
@@ -101,11 +92,8 @@ class Pretraining(BatchDataset):
     def iterate_batches(
         self, start_step: int = 0, state: DatasetState | None = None
     ) -> Iterator[TrainingBatch]:
-        packer_class = packers.PACKERS[self.packing]
-        if self._is_planned and self.packing == "keep":
-            packer_class = SequentialPacker
         streams = {
-            stream: packer_class(
+            stream: packers.PACKERS[self.packing](
                 self.chunks[stream :: self.streams],
                 self.tokenizer,
                 self.sequence_length,
@@ -198,8 +186,16 @@ def pretraining(
     ```
     """
     splits = corpus.find_corpus_splits(path, text_column)
-    chunks = corpus.load_training_split(splits, split)
     log_once(splits.format_summary())
+    if splits.validation_is_fallback and split == "validation":
+        raise ValueError(
+            f"split='validation' would train on test data in {splits.root}: "
+            f"{format_names(splits.validation, splits.root)}. Use split='train', or pass a file "
+            "directly as `path` to train on it."
+        )
+    if splits.validation_is_fallback and split == "all":
+        split = "train"
+    chunks = corpus.load_split(splits, split)
     if split != "train":
         log_once(f"With split={split!r}, the training data includes the validation data.")
     options = packing, seed, streams, batch_size, sequence_length

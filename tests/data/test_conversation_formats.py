@@ -8,15 +8,13 @@ import pytest
 from helpers import SHARED_DATA_DIRECTORY, UPSTREAM_CHECKPOINT, needs_shared
 
 import keras_nanochat as kn
-from keras_nanochat.data.conversations.conversation_files import (
-    check_conversations,
-    read_conversations,
-)
 from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
 from keras_nanochat.data.conversations.records import (
     SkippedRecords,
+    check_conversations,
     enumerate_conversations,
     is_conversation,
+    read_conversations,
 )
 from keras_nanochat.data.discovery.resolve import resolve_source
 
@@ -67,7 +65,8 @@ EQUIVALENT_RECORDS = {
     "NaN input": ({"instruction": "Q", "input": math.nan, "output": "A"}, PLAIN),
     "NaN system": ({"instruction": "Q", "system": math.nan, "output": "A"}, PLAIN),
     "true label": ({"messages": PLAIN, "label": True}, PLAIN),
-    "class label": ({"messages": PLAIN, "label": 0}, PLAIN),
+    "numeric label": ({"messages": PLAIN, "label": 1}, PLAIN),
+    "class label": ({"messages": PLAIN, "label": "cooking"}, PLAIN),
     "chosen message": (build_sharegpt("human", "Q", chosen={"from": "gpt", "value": "A"}), PLAIN),
     "chosen text": ({"instruction": "Q", "chosen": "A", "rejected": "B"}, PLAIN),
     "chosen with its prompt": ({"prompt": "Q", "chosen": PLAIN, "rejected": PLAIN[:1]}, PLAIN),
@@ -165,6 +164,27 @@ def test_render_conversation_masks_zero_weight_and_renders_tool_calls(tokenizer)
     assert not any(tokenizer.render_conversation([PLAIN[0], PLAIN[1] | {"weight": 0}])[1])
     ids, _ = tokenizer.render_conversation([PLAIN[0], PLAIN[1] | {"tool_calls": [CALL]}])
     assert '<|python_start|>{"name": ' in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "labels", [(0, 1), ("0", "1"), (0.0, 1.0), ("No", "Yes"), np.int8([0, 1])], ids=str
+)
+@pytest.mark.parametrize("name", ["label", "kto_tag"])
+def test_reply_with_a_false_label_is_not_a_target(tokenizer, name, labels):
+    records = [
+        {"prompt": "Q", "completion": x, name: label} for x, label in zip("AB", labels, strict=True)
+    ]
+    dataset = build_dataset(tokenizer, records)
+    assert dataset.counts["conversations_labelled_false"] == 1
+    assert [tokenizer.decode(ids[mask].tolist()) for ids, mask in dataset.conversations] == [
+        f"B{END}"
+    ]
+
+
+@pytest.mark.parametrize("labels", [(0, 1, 2), (-1, 1), ("bad", True)], ids=str)
+def test_partly_boolean_labels_are_rejected(tokenizer, labels):
+    with pytest.raises(ValueError, match="`label` is true, false, 1 or 0 in only some records"):
+        build_dataset(tokenizer, [{"messages": PLAIN, "label": label} for label in labels])
 
 
 def test_records_without_target_are_counted_by_reason(tokenizer):

@@ -10,12 +10,12 @@ import pytest
 from helpers import UPSTREAM_CHECKPOINT, generate_conversations, write_jsonl
 
 import keras_nanochat as kn
-from keras_nanochat.data.conversations.conversation_files import (
+from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
+from keras_nanochat.data.conversations.records import (
+    enumerate_conversations,
     find_conversation_splits,
     read_conversations,
 )
-from keras_nanochat.data.conversations.dataset import ChatDataset, tokenize_conversations
-from keras_nanochat.data.conversations.records import enumerate_conversations
 from keras_nanochat.data.packing import pack_best_fit
 from keras_nanochat.data.tasks.gsm8k import parse_tool_calls
 from keras_nanochat.generation.chat import build_chat_prompt

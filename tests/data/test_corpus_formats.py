@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import tracemalloc
 from pathlib import Path
 
@@ -16,7 +17,9 @@ import pytest
 from helpers import build_tiny_lm, generate_stories
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery.corpus import load_corpus
+from keras_nanochat.data.discovery.corpus import load_corpus, load_split
+from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
+from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers import chunks, files, json_reader
 from keras_nanochat.data.readers.records import read_records
 
@@ -85,6 +88,8 @@ VARIANTS = {
     "one_column.csv": format_csv([["text"], *zip(TEXTS)]),
     "gzip.csv.gz": gzip.compress(CSV.encode()),
     "quoted.tsv": format_csv(ROWS, delimiter="\t"),
+    "one_column.tsv": format_csv([["text"], *zip(TEXTS)], delimiter="\t"),
+    "all_quoted.tsv": format_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
     "array.json": json.dumps(RECORDS),
     "indented_array.json": "\ufeff" + json.dumps(RECORDS, indent=2).replace("\n", "\r\n"),
     "strings.json": json.dumps(TEXTS),
@@ -129,6 +134,7 @@ def test_unquoted_fields_keep_quotes_and_commas(tmp_path, name, content):
         ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "line 4, has 3 fields"),
         ("a.csv", "id,text\n1,a\n2\n", "line 3, has 1 fields"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "line 3, starts a row that is not valid CSV"),
+        ("a.tsv", 'text\n"a\nb\nc\nd"\n', "4 of its 5 lines between two quotes"),
         ("a.csv", "text,text\na,b\n", "two columns named 'text'"),
         ("a.csv", "id,text\n1,a\n2,café\n".encode("cp1252"), "line 3, is not UTF-8"),
         ("a.tsv", "id\ttext\n1\ta\n".encode("utf-16"), "line 1, is not UTF-8"),
@@ -150,6 +156,53 @@ def test_unquoted_fields_keep_quotes_and_commas(tmp_path, name, content):
 def test_invalid_file_is_rejected_with_its_cause(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         read_documents(write_file(tmp_path, name, content))
+
+
+@pytest.mark.parametrize(
+    ("header", "middle_text"),
+    [("id\ttext", "plain"), ("text\tid", "plain"), ("text", 'a "quoted" word'), ("body", '"A" b')],
+)
+def test_quotes_in_different_rows_of_a_tsv_do_not_merge_them(tmp_path, header, middle_text):
+    texts = ['"It begins', *[middle_text] * 600, 'and it ends."']
+    lines = [re.sub("text|body", text, header.replace("id", "7")) for text in texts]
+    assert read_documents(write_file(tmp_path, "a.tsv", "\n".join([header, *lines]))) == texts
+
+
+def test_quoted_tsv_keeps_tabs_and_line_breaks_in_a_field(tmp_path):
+    texts = ["def f():\n\treturn 1\n\nprint(f())", 'a\n"b"\nc']
+    content = format_csv([["id", "text"], *enumerate(texts)], delimiter="\t")
+    assert read_documents(write_file(tmp_path, "a.tsv", content)) == texts
+
+
+def test_memory_does_not_depend_on_the_size_of_a_row_group(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**16)
+    monkeypatch.setattr(chunks, "MAX_ROW_GROUP_BYTES", 2**16)
+    peaks = []
+    for count in (2000, 20_000):
+        texts = [f"{index:01000d}" for index in range(count)]
+        pq.write_table(
+            pa.table({"text": texts}),
+            path := tmp_path / f"{count}.parquet",
+            compression="none",
+            write_batch_size=64,
+        )
+        arrow_peak = max(pa.total_allocated_bytes() for _ in read_records(path))
+        tracemalloc.start()
+        documents = (text for chunk in load_corpus(path, "all") for text in chunk.read_documents())
+        assert all(actual == text for actual, text in zip(documents, texts, strict=True))
+        peaks.append((arrow_peak, tracemalloc.get_traced_memory()[1]))
+        tracemalloc.stop()
+    assert peaks[1][0] < 2 * peaks[0][0] and peaks[1][1] < 1.5 * peaks[0][1]
+
+
+def test_older_run_keeps_its_row_groups_and_fingerprint(tmp_path):
+    path = write_file(tmp_path, "a.parquet", format_parquet(pa.table({"text": ["a"] * 40_000})))
+    new, older = (
+        load_split(DataSplits(path, [path], is_from_older_run=x), "all") for x in (False, True)
+    )
+    assert {type(chunk) for chunk in new} == {chunks.JsonLinesChunk}
+    assert [type(chunk) for chunk in older] == [chunks.ParquetChunk]
+    assert compute_corpus_fingerprint(new) == compute_corpus_fingerprint(older)
 
 
 def test_text_with_a_few_control_characters_is_accepted(tmp_path):

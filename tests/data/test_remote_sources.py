@@ -21,7 +21,7 @@ from fsspec.registry import _registry
 from helpers import build_tiny_lm, generate_stories, run_script, write_bundle
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery import climbmix, remote
+from keras_nanochat.data.discovery import climbmix, resolve
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
 from keras_nanochat.evaluation import bundle
 from keras_nanochat.run_store import mirror
@@ -171,8 +171,8 @@ def test_local_path_is_never_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     for source in ("data/typo", "absent/a.jsonl", "absent", "./a/b", "~/a", "/a/b", "a/b/c"):
-        assert not remote.is_remote(source)
-    assert remote.is_remote("owner/name")
+        assert not resolve.is_remote(source)
+    assert resolve.is_remote("owner/name")
 
 
 def test_download_retries_server_errors(hub, shards, tmp_path, capsys):
@@ -298,6 +298,7 @@ def test_outage_is_retried_for_longer_than_a_first_download(hub, shards, tmp_pat
     assert sum(delays) == 1803 and last_chunk.read_documents()
 
 
+@pytest.mark.verify
 def test_retrying_thread_does_not_delay_exit():
     script = """
 from concurrent.futures import ThreadPoolExecutor

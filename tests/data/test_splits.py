@@ -1,8 +1,11 @@
 """The split rule, and its use by each command."""
 
+import dataclasses
 import gzip
 import itertools
 import json
+import random
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +17,14 @@ import stored_formats as formats
 from helpers import write_jsonl, write_tasks
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
+from keras_nanochat.commands.sft_data import SFTDataLoader
+from keras_nanochat.config.commands.finetuning import SFTSettings
+from keras_nanochat.data.discovery.corpus import (
+    check_splits,
+    find_corpus_splits,
+    load_corpus,
+    load_split,
+)
 from keras_nanochat.data.tasks.problems import load_problems
 from keras_nanochat.data.tasks.tasks import find_task_files
 
@@ -70,6 +80,21 @@ def read_stored_splits(run_directory):
     return {key: [Path(file).name for file in splits[key]] for key in keys if splits[key]}
 
 
+def load_sft_data(lm, *sources, **flags):
+    """Returns the data of `sft` for its `data`, `val_data` and `task_data`."""
+    return SFTDataLoader(lm.tokenizer, SFTSettings(model="", out="", **flags), 32).load_data(
+        *sources
+    )
+
+
+def write_documents(path, texts):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"text": texts}), path, compression="none")
+    else:
+        write_jsonl(path, [{"text": text} for text in texts])
+
+
 def read_documents(path, split):
     return [text for chunk in load_corpus(path, split) for text in chunk.read_documents()]
 
@@ -106,6 +131,9 @@ def decode_first_epoch(lm, path, **options):
         ("web_dev_train.txt", "web_dev_val.txt", "web_dev_test.txt"),
         ("train/web_dev.txt web_dev/train.txt", "train/val.txt", "test/train.txt train/test.txt"),
         ("chats_train.txt device.txt latest.txt values.txt", "val.txt", ""),
+        ("training.txt", "devset.txt", "eval.txt evaluation/a.txt testing.txt testset.txt"),
+        ("TrainData.txt sunset.txt", "val_split.txt", "held-out.txt test_set.txt tests/a.txt"),
+        ("wikiTraining.txt", "wikiValid.txt", "wiki_eval.txt"),
     ],
 )
 def test_names_assign_files_to_splits(tmp_path, train, validation, test):
@@ -209,19 +237,20 @@ def test_training_data_is_held_out_without_split_names(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["extra.jsonl", "web_dev.jsonl"])
-def test_val_data_inside_data_is_not_trained_on(tmp_path, monkeypatch, name):
+def test_val_data_inside_data_is_not_trained_on(lm, tmp_path, monkeypatch, name):
     write_conversations(tmp_path / "data" / "chats.jsonl", 30)
     write_conversations(tmp_path / "data" / name, 20)
     monkeypatch.chdir(tmp_path)  # `data` is an absolute path and `val_data` a relative one.
-    summary = kn.sft(BASE_PRESET, "run", tmp_path / "data", val_data=f"data/{name}", **SFT_FLAGS)
-    assert summary["conversations"] == 30 and "val_bpb" in summary
-    assert read_stored_splits(tmp_path / "run") == {"train": ["chats.jsonl"], "validation": [name]}
+    data = load_sft_data(lm, tmp_path / "data", f"data/{name}")
+    assert (len(data.training), len(data.validation)) == (30, 20)
+    data.splits.save_json(tmp_path)
+    assert read_stored_splits(tmp_path) == {"train": ["chats.jsonl"], "validation": [name]}
 
 
-def test_sft_rejects_val_data_equal_to_data(tmp_path):
+def test_sft_rejects_val_data_equal_to_data(lm, tmp_path):
     path = write_conversations(tmp_path / "chats.jsonl", 30)
     with pytest.raises(ValueError, match=r"no training data.*chats\.jsonl"):
-        kn.sft(BASE_PRESET, tmp_path / "run", path, val_data=path)
+        load_sft_data(lm, path, path)
 
 
 def test_builtin_tasks_validate_on_test_split(tmp_path):
@@ -235,16 +264,15 @@ def test_builtin_tasks_validate_on_test_split(tmp_path):
     assert find_task_files("gsm8k", "test", tmp_path) == [directory / "test.jsonl"]
 
 
-def test_sft_mixture_stores_task_splits(tmp_path):
+def test_sft_mixture_stores_task_splits(lm, tmp_path):
     task_directory = write_tasks(tmp_path / "tasks")
-    flags = SFT_FLAGS | {"mmlu_epochs": 0, "chatcore_every": -1, "eval_every": -1}
-    kn.sft(BASE_PRESET, tmp_path / "run", task_data=task_directory, **flags)
-    splits = json.loads((tmp_path / "run" / "splits.json").read_text())
+    load_sft_data(lm, None, None, task_directory, mmlu_epochs=0).splits.save_json(tmp_path)
+    splits = json.loads((tmp_path / "splits.json").read_text())
     for key, split in (("train", "train"), ("validation", "test")):
         expected = [f"{task}/{split}.jsonl" for task in ("smoltalk", "gsm8k")]
         assert get_relative_names(splits[key], task_directory) == expected
     with pytest.raises(ValueError, match="both the train and the test split"):
-        kn.sft(BASE_PRESET, tmp_path / "new", task_data=splits["train"][0], **flags)
+        load_sft_data(lm, None, None, splits["train"][0])
 
 
 @pytest.mark.parametrize("name", ["Test_0.jsonl", "test/0.jsonl", "math.test.jsonl"])
@@ -261,6 +289,16 @@ def test_rl_directory_prefers_validation_split(tmp_path):
     assert (get_questions(train), get_questions(validation)) == (["0+1"], ["1+1"])
 
 
+def test_problem_holdout_has_no_training_question(tmp_path):
+    train, validation, splits = load_problems(
+        write_problems(tmp_path / "a.jsonl", [*range(5)] * 2), True
+    )
+    questions = set(get_questions(train)), set(get_questions(validation))
+    assert list(map(len, questions)) == [4, 1] and set.isdisjoint(*questions)
+    assert "validation: 2 of 10 problems, held out from train" in splits.format_summary()
+
+
+@pytest.mark.verify
 def test_rl_on_single_file_validates_on_unseen_problems(tmp_path, capsys):
     path = write_problems(tmp_path / "math.jsonl", [1, 2, 3, 4, 5] * 2)
     rewarded_questions = []
@@ -296,11 +334,131 @@ def test_long_documents_leave_text_in_both_splits(tmp_path, document_count, docu
     assert train + validation == "".join(texts) and 0 < len(validation) <= len(train) / 4
 
 
-def test_pretrain_accepts_five_long_documents(tmp_path):
-    documents = [{"text": f"Tom saw {index} " * 45_000} for index in range(5)]
-    path = write_jsonl(tmp_path / "books.jsonl", documents)
-    summary = kn.pretrain(path, tmp_path / "run", tokenizer=str(BASE_PRESET), **PRETRAIN_FLAGS)
-    assert summary["finished"] and np.isfinite(summary["val_bpb"])
+def test_five_long_documents_give_training_and_validation_batches(lm, tmp_path):
+    write_documents(path := tmp_path / "a.jsonl", [f"Tom saw {i} " * 45_000 for i in range(5)])
+    assert "Tom saw" in decode_targets(
+        lm, [next(iter(kn.data.pretraining(path, lm, batch_size=1)))]
+    )
+    assert decode_targets(lm, kn.data.validation(path, lm, max_tokens=64)).startswith("Tom saw 4")
+
+
+@pytest.mark.parametrize(
+    ("counts", "validation_count"),
+    [
+        ({"books": 10, "web": 590}, 30),
+        ({"a/0": 400, "b/0": 200}, 30),
+        ({"part-0": 10, "part-1": 590}, 30),
+        ({"part-0": 400, "part-1": 200}, 200),
+        ({"shard_00000": 299, "shard_06542": 301}, 301),
+    ],
+)
+def test_last_shard_validates_only_in_a_series_of_which_it_is_not_most(
+    tmp_path, counts, validation_count
+):
+    for name, count in counts.items():
+        write_documents(tmp_path / f"{name}.parquet", [f"{index:0100d}" for index in range(count)])
+    actual = check_splits(find_corpus_splits(tmp_path))
+    assert actual["validation_documents"] == pytest.approx(validation_count, abs=1)
+    assert actual["train_documents"] + actual["validation_documents"] == 600
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_long_last_document_is_divided_by_the_holdout(tmp_path, name):
+    write_documents(tmp_path / name, ["a" * 100, "b" * 100, "c" * 9800])
+    assert read_documents(tmp_path, "train") == ["a" * 100, "b" * 100, "c" * 9300]
+    assert read_documents(tmp_path, "validation") == ["c" * 500]
+    older_splits = dataclasses.replace(find_corpus_splits(tmp_path), is_from_older_run=True)
+    assert load_split(older_splits, "validation")[0].read_documents() == ["c" * 9800]
+
+
+def test_formats_in_different_directories_are_all_read(tmp_path):
+    write_documents(tmp_path / "books" / "books.parquet", ["book"] * 10)
+    write_documents(tmp_path / "web" / "web.jsonl", ["page"] * 590)
+    (tmp_path / "cover.jpg").write_bytes(bytes(10**5))
+    assert read_documents(tmp_path, "all") == ["book"] * 10 + ["page"] * 590
+
+
+@pytest.mark.parametrize("name", ["web.jsonl", "web/a.jsonl.zst", "wiki_00", "docs/README.md"])
+def test_skipping_much_of_a_corpus_is_an_error(tmp_path, name):
+    write_documents(tmp_path / "books.parquet", ["book" * 5000])
+    write_texts(tmp_path, {name: "a" * 4500})
+    assert list(find_corpus_splits(tmp_path).skipped) == [tmp_path / name]
+    write_texts(tmp_path, {name: "a" * 9000})
+    with pytest.raises(ValueError, match=rf"% of the bytes in .* would be skipped: {name}"):
+        find_corpus_splits(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"test": "b"},
+        {"test.txt": "b/b.txt"},
+        {"test": "b/b.txt"},
+        {"eval/x.txt": "../b/b.txt"},
+        {"c/x.txt": "../b/b.txt", "test": "c"},
+        {"wiki_train": "a", "wiki_test": "b"},
+    ],
+    ids=str,
+)
+def test_data_behind_a_test_link_is_not_trained_on(tmp_path, links):
+    write_texts(tmp_path, {"a/a.txt": "aaa", "b/b.txt": "bbb"})
+    for name, target in links.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(target)
+    assert read_documents(tmp_path, "train") == ["aaa"]
+    assert set(read_documents(tmp_path, "validation")) == {"bbb"}
+
+
+def generate_layout(directory, rng):
+    """Writes unique documents under random names. Returns them by file, and the reserved files."""
+    neutral_names = ["books", "web", "latest", "part-0", "part-1", "train", "wiki.training"]
+    reserved_names = ["test", "eval", "Testing", "testset", "val", "dev_0", "wiki.test", "old_dev"]
+    documents, reserved_files = {}, set()
+    for index in range(rng.randint(1, 6)):
+        names = rng.choices(neutral_names, k=rng.randint(1, 2))
+        if is_reserved := rng.random() < 0.25:
+            names = [
+                *rng.choices(neutral_names[:5], k=rng.randrange(2)),
+                rng.choice(reserved_names),
+            ]
+        path = directory / f"{'/'.join(names)}{rng.choice(['.parquet', '.jsonl'])}"
+        lengths = rng.choices([50, 50, 50, 5000], k=rng.choice([2, 10, 100]))
+        documents[path] = [f"<{index} {i}>".ljust(n, ".") for i, n in enumerate(lengths)]
+        write_documents(path, documents[path])
+        if is_reserved:
+            reserved_files.add(path)
+    if rng.random() < 0.3 and not (link := directory / "evaluation").exists():
+        link.symlink_to(target := rng.choice(sorted(documents)))
+        reserved_files.add(target)
+    return documents, reserved_files
+
+
+def test_each_document_is_in_one_split_or_accounted_for(tmp_path):
+    accepted_count = 0
+    for seed in range(200):
+        documents, reserved_files = generate_layout(
+            root := tmp_path / str(seed), random.Random(seed)
+        )
+        try:
+            splits = find_corpus_splits(root)
+            splits.check_training_files()
+        except ValueError as error:
+            assert re.search("would be skipped|is ambiguous|no training data", str(error)), seed
+            continue
+        accepted_count += 1
+        test = set(splits.test) - set(splits.validation)
+        skipped = splits.skipped.keys() & documents
+        listed_files = [*splits.train, *splits.validation, *test, *splits.excluded, *skipped]
+        assert sorted(listed_files) == sorted(documents), seed
+        assert reserved_files.isdisjoint(splits.train), seed
+        train, validation = ("".join(read_documents(root, s)) for s in ("train", "validation"))
+        used_files = [*splits.train, *splits.validation]
+        assert train + validation == "".join(text for f in used_files for text in documents[f]), (
+            seed
+        )
+        if reserved_files.isdisjoint(splits.validation):
+            assert 0 < len(validation) <= len(train), seed
+    assert accepted_count > 80
 
 
 def copy_shards(directory, names):
@@ -343,6 +501,7 @@ def test_stored_sft_run_on_wrong_split_is_reported(tmp_path):
         kn.sft(BASE_PRESET, run_directory, data, **formats.COMMON_FLAGS, **formats.SFT_FLAGS)
 
 
+@pytest.mark.verify
 def test_stored_rl_run_on_single_file_resumes_only_without_validation(tmp_path):
     run_directory = shutil.copytree(FIXTURE_DIRECTORY / "rl", tmp_path / "run")
     # In this order, upstream's shuffle gives the problems of the stored run.

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from keras_nanochat.commands.speedrun.plan import DataSizes, SpeedrunPlan
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.data.conversations import conversation_files
-from keras_nanochat.data.conversations.records import SkippedRecords
+from keras_nanochat.data.conversations import records
 from keras_nanochat.data.discovery.corpus import estimate_text_bytes, find_corpus_splits, load_split
 from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
@@ -38,10 +37,10 @@ def read_inputs(
         corpus_identity = compute_corpus_fingerprint(chunks)
         corpus_tokens = estimate_text_bytes(chunks) / BYTES_PER_TOKEN
     if chat_data is not None:
-        conversation_files.check_conversations(chat_data, settings.skip_invalid)
-        files = conversation_files.find_conversation_splits(resolve_source(chat_data)).train
+        records.check_conversations(chat_data, settings.skip_invalid)
+        files = records.find_conversation_splits(resolve_source(chat_data)).train
         digest, byte_count = hashlib.sha256(), 0
-        for _, record in conversation_files.read_conversations(files, SkippedRecords(True)):
+        for _, record in records.read_conversations(files, records.SkippedRecords(True)):
             text = json.dumps(record, ensure_ascii=False, default=str).encode(errors="replace")
             digest.update(text)
             byte_count += len(text)

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,13 +25,7 @@ from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
 
 TOKENIZE_BATCH_SIZE = 256
 # These counts are always reported, and the others only if they are not 0.
-BASE_COUNTS = (
-    "conversations",
-    "conversations_too_long",
-    "conversations_left_out",
-    "target_tokens",
-    "tokens_dropped",
-)
+BASE_COUNTS = "conversations_too_long", "conversations_left_out", "target_tokens", "tokens_dropped"
 COUNT_DESCRIPTIONS = {
     "conversations_split": "are too long and are split between turns",
     "conversations_truncated": "are too long and are truncated",
@@ -72,12 +66,13 @@ class ConversationEncoder:
         """Returns the conversation's segments. Each repeats the system text."""
         segments = [self._render_turns(conversation.add_system_text(conversation.turns))]
         token_count = len(segments[0].ids)
-        replies = (turn for turn in conversation.turns if turn.role == "assistant")
+        replies = (turn.parts for turn in conversation.turns if turn.role == "assistant")
+        is_masked = (any(p.type != "python_output" and not p.weight for p in r) for r in replies)
         counts = {
-            "replies_with_zero_weight": sum(map(_has_zero_weight, replies)),
+            "replies_with_zero_weight": sum(is_masked),
             "prompt_weights_ignored": conversation.ignored_weight_count,
         }
-        if conversation.is_rejected:
+        if not all(conversation.labels.values()):
             counts = {"conversations_labelled_false": 1, "tokens_dropped": token_count}
             segments = []
         elif not segments[0].mask.any():
@@ -122,10 +117,6 @@ class ConversationEncoder:
 def concatenate_segments(segments: Iterable[TokenizedConversation]) -> TokenizedConversation:
     """Returns the ids and weights of `segments`, in order."""
     return TokenizedConversation(*map(np.concatenate, zip(*segments, strict=True)))
-
-
-def _has_zero_weight(reply: Turn) -> bool:
-    return any(part.type != "python_output" and not part.weight for part in reply.parts)
 
 
 def _iterate_exchanges(turns: Sequence[Turn]) -> Iterator[Sequence[Turn]]:
@@ -189,16 +180,6 @@ def truncate_records(
             elif any(mask.any() for _, mask in segments):
                 counts["conversations_prompt_too_long"] += 1
     return kept_segments, dict.fromkeys(BASE_COUNTS, 0) | +counts
-
-
-def compute_segments_fingerprint(
-    segments: Sequence[TokenizedConversation], counts: Mapping[str, int]
-) -> str:
-    """Returns a short hash of the token ids, and of the weights unless the ids determine them."""
-    arrays, masks = [ids for ids, _ in segments], [mask for _, mask in segments]
-    if "replies_with_zero_weight" in counts or any(mask.dtype != bool for mask in masks):
-        arrays += masks
-    return compute_fingerprint((array.tobytes() for array in arrays), separator=b"")
 
 
 class ChatDataset(BatchDataset):
@@ -288,8 +269,11 @@ class ChatDataset(BatchDataset):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """A short hash of the segments."""
-        return compute_segments_fingerprint(self.conversations, self.counts)
+        """A short hash of the token ids, and of the weights unless the ids determine them."""
+        arrays, masks = zip(*self.conversations, strict=True)
+        if "replies_with_zero_weight" in self.counts or any(mask.dtype != bool for mask in masks):
+            arrays += masks
+        return compute_fingerprint((array.tobytes() for array in arrays), separator=b"")
 
     def get_resume_config(self) -> dict[str, object]:
         return {"batch shape": self.batch_shape, "seed": self.seed, "data": self.fingerprint}

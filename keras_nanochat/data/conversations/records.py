@@ -1,14 +1,17 @@
-"""Converts a record in any accepted format to one `Conversation`, and counts what is not used."""
+"""Reads each record, in any accepted format, as a `Conversation`, and counts what is not used."""
 
 import collections
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from keras_nanochat.data.discovery.splits import DataSplits
+from keras_nanochat.data.discovery.data_files import CONVERSATIONS, scan_path
+from keras_nanochat.data.discovery.resolve import DataSource, get_source_name, resolve_source
+from keras_nanochat.data.discovery.splits import DataSplits, find_splits
 from keras_nanochat.data.readers.json_reader import has_roles
-from keras_nanochat.data.readers.records import LocatedRecord
+from keras_nanochat.data.readers.records import LocatedRecord, read_records
 from keras_nanochat.data.tasks import gsm8k
 from keras_nanochat.tokenizer.chat_template import SYSTEM_SEPARATOR, Turn, build_user_turn
 from keras_nanochat.tokenizer.messages import (
@@ -23,9 +26,12 @@ from keras_nanochat.utils.logging import logger
 
 # In each group of field names, the first that has a value is read.
 MESSAGE_FIELDS = ("messages", "conversations", "conversation", "chosen_messages")
-PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input")
-REPLY_FIELDS = ("output", "response", "completion", "solution", "answer")
+PROMPT_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "prompts")
+REPLY_FIELDS = ("output", "response", "completion", "solution", "answer", "responses")
 CONTEXT_FIELDS = ("input", "context")
+LABEL_FIELDS = ("label", "kto_tag")
+LABELS = dict.fromkeys(("true", "yes", "1", "1.0"), True)
+LABELS |= dict.fromkeys(("false", "no", "0", "0.0"), False)
 MEDIA_FIELDS = ("images", "videos", "audios")
 TOOLS_TEMPLATE = "You can call these tools:\n{}"
 MAX_LOGGED_ERRORS, MAX_LISTED_FIELDS = 5, 20
@@ -37,7 +43,7 @@ class Conversation(NamedTuple):
     Attributes:
         system: The system text that precedes the first turn, or None.
         tools: The text that defines the tools, or None.
-        is_rejected: Whether the record has `"label": false`, so that nothing in it is a target.
+        labels: The boolean `LABEL_FIELDS`. If one is false, nothing in the record is a target.
         ignored_weight_count: The number of positive weights on messages other than replies.
         unused_fields: The names of the fields that have a value and were not read. Those of
             messages start with "message.".
@@ -46,7 +52,7 @@ class Conversation(NamedTuple):
     turns: Sequence[Turn]
     system: str | None = None
     tools: str | None = None
-    is_rejected: bool = False
+    labels: Mapping[str, bool] = {}
     ignored_weight_count: int = 0
     unused_fields: Sequence[str] = ()
 
@@ -121,6 +127,7 @@ def parse_conversations(
     records: Iterable[LocatedRecord], skipped: SkippedRecords
 ) -> Iterator[Conversation]:
     """Yields the conversations in `records`, and reports every other record to `skipped`."""
+    boolean_fields: set[str] = set()
     for location, record in records:
         try:
             conversation = parse_conversation(record)
@@ -129,9 +136,15 @@ def parse_conversations(
             continue
         if conversation is None:
             skipped.empty_count += 1
-        else:
-            skipped.unused_fields.update(conversation.unused_fields)
-            yield conversation
+            continue
+        skipped.unused_fields.update(conversation.unused_fields)
+        boolean_fields.update(conversation.labels)
+        if names := boolean_fields & skipped.unused_fields.keys():
+            raise ValueError(
+                f"{location}: `{min(names)}` is true, false, 1 or 0 in only some records. Use only "
+                "those values to select replies, or rename the field to train on every record."
+            )
+        yield conversation
 
 
 def parse_conversation(record: object, requires_reply: bool = True) -> Conversation | None:
@@ -145,11 +158,18 @@ def parse_conversation(record: object, requires_reply: bool = True) -> Conversat
     fields = {name: value for name, value in all_fields.items() if value not in (None, "", [])}
     if media_field := next((name for name in MEDIA_FIELDS if name in fields), None):
         raise ValueError(f"It has `{media_field}`, but the model reads only text.")
-    has_prompt_field = any(name in all_fields for name in PROMPT_FIELDS)
-    if fields and not is_conversation(all_fields) and (requires_reply or not has_prompt_field):
-        raise _make_format_error(all_fields)
-    if requires_reply and "instruction" in fields and not _has_reply_field(all_fields):
-        raise _make_format_error(all_fields)
+    has_prompt = not all_fields.keys().isdisjoint(PROMPT_FIELDS)
+    has_reply = not all_fields.keys().isdisjoint((*MESSAGE_FIELDS, *REPLY_FIELDS, "chosen"))
+    if requires_reply:
+        is_valid = is_conversation(all_fields) and (has_reply or "instruction" not in fields)
+    else:
+        is_valid = is_conversation(all_fields) or has_prompt
+    if fields and not is_valid:
+        raise ValueError(
+            f"Its fields are {list(all_fields)!s:.200}. A conversation is a list of messages, "
+            f"alone or under `messages`, or has a prompt field ({', '.join(PROMPT_FIELDS)}) and "
+            f"a reply field ({', '.join(REPLY_FIELDS)}, chosen)."
+        )
     if not (messages := _pop_messages(fields)):
         return None
     system_messages = list(itertools.takewhile(lambda m: m.role == "system", messages))
@@ -157,30 +177,16 @@ def parse_conversation(record: object, requires_reply: bool = True) -> Conversat
     if (system := _pop_first(fields, ("system", "system_prompt"))) not in (None, *system_texts):
         system_texts.insert(0, format_value(system))
     tools = decode_json(_pop_first(fields, ("tools", "functions")))
-    labels = [str(fields.get(name)).strip().lower() for name in ("label", "kto_tag")]
-    for name, label in zip(("label", "kto_tag"), labels, strict=True):
-        if label in ("true", "false"):
-            del fields[name]
+    values = {name: str(fields.get(name)).strip().lower() for name in LABEL_FIELDS}
+    labels = {name: LABELS[value] for name, value in values.items() if value in LABELS}
     message_fields = dict.fromkeys(f"message.{name}" for m in messages for name in m.unused_fields)
     return Conversation(
         turns=build_turns(messages[len(system_messages) :]),
         system=SYSTEM_SEPARATOR.join(system_texts) if system_texts else None,
         tools=TOOLS_TEMPLATE.format(format_value(tools)) if tools else None,
-        is_rejected="false" in labels,
+        labels=labels,
         ignored_weight_count=sum(bool(m.weight) for m in messages if m.role != "assistant"),
-        unused_fields=[*fields, *message_fields],
-    )
-
-
-def _has_reply_field(fields: Mapping[str, object]) -> bool:
-    return any(name in fields for name in (*MESSAGE_FIELDS, *REPLY_FIELDS, "chosen"))
-
-
-def _make_format_error(fields: Mapping[str, object]) -> ValueError:
-    return ValueError(
-        f"Its fields are {list(fields)!s:.200}. A conversation is a list of messages, alone or "
-        f"under `messages` or `conversations`, or has a prompt field ({', '.join(PROMPT_FIELDS)}) "
-        f"and a reply field ({', '.join(REPLY_FIELDS)}, chosen)."
+        unused_fields=[*(name for name in fields if name not in labels), *message_fields],
     )
 
 
@@ -234,3 +240,33 @@ def _read_list(value: object, name: str) -> Sequence:
     if not isinstance(items, list | tuple):
         raise ValueError(f"Its {name} must be a list or a JSON array, not {value!r:.60}.")
     return items
+
+
+def find_conversation_splits(path: Path | None, validation_path: Path | None = None) -> DataSplits:
+    """Assigns the files at `path` to splits. `path` is None for conversations in memory."""
+    files, skipped = scan_path(validation_path, CONVERSATIONS) if validation_path else ([], {})
+    if path is None:
+        return DataSplits(validation=files, skipped=skipped)
+    splits = find_splits(path, CONVERSATIONS, files)
+    splits.check_training_files()
+    return dataclasses.replace(splits, skipped={**splits.skipped, **skipped})
+
+
+def read_conversations(
+    files: Sequence[Path], skipped: SkippedRecords | None = None
+) -> Iterator[LocatedRecord]:
+    """Yields each record of `files` with its location. `skipped` receives unreadable lines."""
+    for file in files:
+        yield from read_records(file, skipped.add_invalid if skipped else None)
+
+
+def check_conversations(data: DataSource, skip_invalid: bool | None = None) -> int:
+    """Validates the conversations that `sft` would read, and returns the training split's count."""
+    splits, skipped = find_conversation_splits(resolve_source(data)), SkippedRecords(skip_invalid)
+    training_count, _ = (
+        sum(1 for _ in parse_conversations(read_conversations(files, skipped), skipped))
+        for files in (splits.train, splits.validation)
+    )
+    if not training_count:
+        raise ValueError(f"{get_source_name(data)} has no conversations to train on.")
+    return training_count

@@ -32,7 +32,7 @@ SHARD_FILE_BYTES, SHARD_TEXT_BYTES = 100_000_000, 250_000_000
 PLAN_SUFFIX, PLAN_FORMAT_VERSION = ".shards", 1
 PREFETCH_SHARD_COUNT = 2
 # A shard's row groups are unknown before its download, so it has a fixed number of chunks, each
-# about one shuffle window. This value determines the batches.
+# about one shuffle window. These values determine the batches.
 CHUNK_TEXT_BYTES = SHARD_TEXT_BYTES // 16
 
 
@@ -42,7 +42,7 @@ class HubCorpus(NamedTuple):
     repository: str
     file_names: Sequence[str]
     shard_file_bytes: int
-    shard_text_bytes: int
+    chunks_per_shard: int
 
 
 CORPORA = {
@@ -50,7 +50,7 @@ CORPORA = {
         CLIMBMIX,
         [f"shard_{index:05d}.parquet" for index in range(VALIDATION_SHARD + 1)],
         SHARD_FILE_BYTES,
-        SHARD_TEXT_BYTES,
+        chunks_per_shard=16,
     ),
     # Eldan and Li, 2023. The licence is CDLA-Sharing-1.0.
     "tinystories": HubCorpus(
@@ -63,7 +63,7 @@ CORPORA = {
             "data/validation-00000-of-00001-869c898b519ad725.parquet",
         ],
         shard_file_bytes=250_000_000,
-        shard_text_bytes=470_000_000,
+        chunks_per_shard=30,
     ),
 }
 
@@ -121,7 +121,7 @@ def download(
 
 def count_shards(corpus: str, character_count: float) -> int:
     """Returns the number of training shards that hold `character_count`, or of all of them."""
-    shard_count = math.ceil(character_count / CORPORA[corpus].shard_text_bytes)
+    shard_count = math.ceil(character_count / CHUNK_TEXT_BYTES / CORPORA[corpus].chunks_per_shard)
     return max(1, min(shard_count, len(CORPORA[corpus].file_names) - 1))
 
 
@@ -167,10 +167,10 @@ class PlannedChunk(CorpusChunk):
         _fetch_shard(shard, MAX_OUTAGE_ATTEMPTS if is_outage else None)
         for next_shard in next_shards:
             _prefetch_shard(next_shard)
-        row_groups = list(split_into_chunks(self.path))
+        row_groups = list(split_into_chunks(self.path, keep_row_groups=True))
         # Rounding up gives the first chunk of a small shard a row group.
         start, stop = (
-            math.ceil(len(row_groups) * index / _count_chunks(shard))
+            math.ceil(len(row_groups) * index / shard.corpus.chunks_per_shard)
             for index in (self.index, self.index + 1)
         )
         return [text for group in row_groups[start:stop] for text in group.read_records()]
@@ -185,7 +185,7 @@ def build_planned_chunks(plan_path: Path, paths: Sequence[Path]) -> list[CorpusC
         path, window = shard.path, shards[shard_index : shard_index + 1 + PREFETCH_SHARD_COUNT]
         chunks += (
             PlannedChunk(path, index, CHUNK_TEXT_BYTES, shards=window)
-            for index in range(_count_chunks(shard))
+            for index in range(shard.corpus.chunks_per_shard)
         )
     return chunks
 
@@ -200,10 +200,6 @@ def compute_plan_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
     shards = [c.shards[0] for c in chunks if isinstance(c, PlannedChunk) and c.index == 0]
     names = [shards[0].corpus.repository, *(shard.name for shard in shards)]
     return compute_fingerprint(name.encode() for name in names)
-
-
-def _count_chunks(shard: Shard) -> int:
-    return shard.corpus.shard_text_bytes // CHUNK_TEXT_BYTES
 
 
 def _list_shards(directory: Path, num_files: int, corpus: str) -> list[Shard]:

@@ -6,9 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from keras_nanochat.data.discovery import climbmix, data_files
-from keras_nanochat.data.discovery.data_files import format_names, get_file_suffix
+from keras_nanochat.data.discovery.data_files import format_names
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
-from keras_nanochat.data.discovery.splits import HOLDOUT_FRACTION, DataSplits, find_splits
+from keras_nanochat.data.discovery.splits import (
+    HOLDOUT_FRACTION,
+    DataSplits,
+    find_splits,
+    has_validation_shard,
+)
 from keras_nanochat.data.readers.chunks import CorpusChunk, split_into_chunks
 from keras_nanochat.data.readers.columns import DEFAULT_TEXT_COLUMN
 from keras_nanochat.utils.logging import log_once, logger
@@ -22,8 +27,8 @@ SAMPLE_CHUNK_COUNT = 8  # from which the size of the text is estimated
 def find_corpus_splits(data: DataSource, text_column: str | None = None) -> DataSplits:
     """Assigns a corpus's files to splits.
 
-    If no filename implies a validation split, the last of several parquet shards is used, as in
-    upstream. For any other corpus, the last `HOLDOUT_FRACTION` of the text is used.
+    If no filename implies a validation split, the last of a series of parquet shards is used, as
+    in upstream, or else the last `HOLDOUT_FRACTION` of the text.
     """
     if climbmix.is_shard_plan(root := resolve_source(data)):
         *train, validation = (shard.path for shard in climbmix.read_plan(root))
@@ -31,7 +36,7 @@ def find_corpus_splits(data: DataSource, text_column: str | None = None) -> Data
     splits = dataclasses.replace(find_splits(root, data_files.CORPUS), text_column=text_column)
     if splits.validation:
         return splits
-    if len(splits.train) > 1 and all(get_file_suffix(file) == ".parquet" for file in splits.train):
+    if has_validation_shard(splits.train):
         return dataclasses.replace(splits, train=splits.train[:-1], validation=splits.train[-1:])
     holdout = f"the last {HOLDOUT_FRACTION:.0%} of the text (up to {MAX_VALIDATION_BYTES >> 20} MB)"
     return dataclasses.replace(splits, holdout=holdout)
@@ -47,9 +52,7 @@ def load_corpus(
         log_once(splits.format_summary())
         return load_split(splits, split)
     files = data_files.list_files(root, data_files.CORPUS)
-    if not _has_text(chunks := read_chunks(files, text_column)):
-        raise _build_empty_error(root, files)
-    return chunks
+    return load_split(DataSplits(root, files, text_column=text_column), "all")
 
 
 def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
@@ -64,31 +67,23 @@ def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
         files = list(splits.train if split == "train" or splits.holdout else splits.validation)
     if splits.root and climbmix.is_shard_plan(splits.root):
         return climbmix.build_planned_chunks(splits.root, files)
-    chunks = read_chunks(files, splits.text_column)
+    chunks = _read_chunks(files, splits)
     if splits.holdout and split != "all" and _has_text(chunks):
         train, validation = _hold_out_text(chunks)
+        if not splits.is_from_older_run and _is_most_of(validation[0], chunks):
+            train[-1] = dataclasses.replace(train[-1], slices_documents=True)
+            validation[0] = dataclasses.replace(validation[0], slices_documents=True)
         chunks = train if split == "train" else validation
     if not _has_text(chunks):
-        raise _build_empty_error(splits.root, files, f" for the {split} split")
+        names = format_names(files, splits.root)
+        raise ValueError(f"The corpus at {splits.root} is empty: {split=} has no text in {names}.")
     return chunks
 
 
-def load_training_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
-    """Like `load_split`, but excludes files that are only a fallback for the validation split."""
-    if split != "train" and splits.validation_is_fallback:
-        if split == "validation":
-            raise ValueError(
-                f"split='validation' would train on test data in {splits.root}: "
-                f"{format_names(splits.validation, splits.root)}. Use split='train', or pass a "
-                "file directly as `path` to train on it."
-            )
-        return load_split(splits, "train" if split == "all" else split)
-    return load_split(splits, split)
-
-
-def read_chunks(files: Sequence[Path], text_column: str | None = None) -> list[CorpusChunk]:
+def _read_chunks(files: Sequence[Path], splits: DataSplits) -> list[CorpusChunk]:
     """Returns the chunks of `files`, in order. They must have their documents in one column."""
-    chunks = [chunk for file in files for chunk in split_into_chunks(file, text_column)]
+    options = splits.text_column, splits.is_from_older_run
+    chunks = [chunk for file in files for chunk in split_into_chunks(file, *options)]
     examples = {chunk.column.casefold(): chunk for chunk in reversed(chunks) if chunk.column}
     descriptions = [f"{chunk.column!r} in {chunk.path}" for chunk in examples.values()]
     if len(examples) > 1:
@@ -96,7 +91,7 @@ def read_chunks(files: Sequence[Path], text_column: str | None = None) -> list[C
             f"The files have their text in different columns: {', '.join(descriptions)}. Give the "
             "columns one name, or move a file that is not part of the corpus out of the directory."
         )
-    if text_column is None and (names := examples.keys() - {DEFAULT_TEXT_COLUMN}):
+    if splits.text_column is None and (names := examples.keys() - {DEFAULT_TEXT_COLUMN}):
         log_once(f"Reading the column {examples[names.pop()].column!r}, the only one with text.")
     return chunks
 
@@ -119,10 +114,10 @@ def _has_text(chunks: Sequence[CorpusChunk]) -> bool:
     return any(chunk.read_documents() for chunk in chunks)
 
 
-def _build_empty_error(root: Path | None, files: Sequence[Path], scope: str = "") -> ValueError:
-    return ValueError(
-        f"The corpus at {root} is empty: it has no text{scope} in {format_names(files, root)}."
-    )
+def _is_most_of(tail: CorpusChunk, chunks: Sequence[CorpusChunk]) -> bool:
+    """Returns whether long documents in `tail` may make the holdout half of the text."""
+    tail_bytes = len("".join(tail.read_documents()).encode(errors="replace"))
+    return tail_bytes > (0.5 - HOLDOUT_FRACTION) * estimate_text_bytes(chunks)
 
 
 def _hold_out_text(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[CorpusChunk]]:
@@ -154,11 +149,8 @@ def _hold_out_tail(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[C
     return [*chunks[:index], head], [tail, *chunks[index + 1 :]]
 
 
-def check_corpus(chunks: Sequence[CorpusChunk]) -> dict[str, int]:
-    """Reads every chunk, so that invalid data raises an error before training starts.
-
-    Returns the numbers of `documents` and `empty_documents`. Planned shards are not read.
-    """
+def check_corpus(chunks: Sequence[CorpusChunk], split: str = "train") -> dict[str, int]:
+    """Reads and counts the documents, so that invalid data raises an error before training."""
     if climbmix.has_planned_chunks(chunks):
         return {}
     if (total_bytes := sum(chunk.byte_count for chunk in chunks)) > LARGE_CORPUS_BYTES:
@@ -172,9 +164,9 @@ def check_corpus(chunks: Sequence[CorpusChunk]) -> dict[str, int]:
         empty_count = len(texts) - document_count if chunk.has_records and is_first_part else 0
         if chunk.text_range != (0.0, 1.0):
             document_count = len(chunk.read_documents())
-        return {"documents": document_count, "empty_documents": empty_count}
+        return {f"{split}_documents": document_count, "empty_documents": empty_count}
 
-    counts = collections.Counter(documents=0, empty_documents=0)
+    counts = collections.Counter[str]()
     for chunk_counts in prefetch_map(count_documents, chunks, THREAD_COUNT, THREAD_COUNT):
         counts.update(chunk_counts)
     if counts["empty_documents"]:
@@ -190,7 +182,5 @@ def check_splits(splits: DataSplits) -> dict[str, int]:
     """
     counts = collections.Counter(splits.count_files())
     for split in ("train", "validation"):
-        split_counts = check_corpus(load_split(splits, split))
-        counts[f"{split}_documents"] = split_counts.pop("documents", 0)
-        counts.update(split_counts)
+        counts.update(check_corpus(load_split(splits, split), split))
     return dict(+counts)

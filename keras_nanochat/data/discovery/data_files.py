@@ -2,9 +2,9 @@
 
 import collections
 import json
-import os
+import mimetypes
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ SHARD_SUFFIXES, TEXT_SUFFIXES = (".parquet", ".arrow"), (".txt", ".md")
 RECORD_FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", *SHARD_SUFFIXES)
 CORPUS_SUFFIXES = TEXT_SUFFIXES + RECORD_FILE_SUFFIXES
 MAX_PRINTED_NAMES = 10
+# Leaving out more than both of these is an error.
+MAX_UNUSED_FRACTION, MAX_UNUSED_BYTES = 0.2, 4096
 SKIPPED_FILE = ".not_downloaded.json"  # In the copy of a remote directory: reasons by name.
 # A directory that has all the entries of one of these sets is this package's output.
 OUTPUT_MARKERS = (
@@ -36,13 +38,8 @@ _DOCUMENTATION_PATTERN = re.compile(
 _METADATA_PATTERN = re.compile(
     r"dataset[-_](infos?|dict|metadata)\.json|cache-[0-9a-f]{16}\w*\.arrow"
 )
-
-
-class FileSelection(NamedTuple):
-    """The data files below a path, and the reason for which each other entry is skipped."""
-
-    files: list[Path]
-    skipped: dict[Path, str]
+# The data files below a path, and the reason for which each other entry is skipped.
+type FileSelection = tuple[list[Path], dict[Path, str]]
 
 
 class DataKind(NamedTuple):
@@ -71,7 +68,8 @@ def scan_path(root: Path, kind: DataKind) -> FileSelection:
         if (skipped_path := root / SKIPPED_FILE) in files:
             files.remove(skipped_path)
             skipped |= {root / k: v for k, v in json.loads(skipped_path.read_text()).items()}
-        files, skipped_files = select_files(root, files, kind)
+        sizes = {file: file.stat().st_size if file.exists() else 0 for file in files}
+        files, skipped_files = select_files(root, sizes, kind)
         skipped = dict(sorted((skipped | skipped_files).items()))
     elif get_file_suffix(root) in kind.suffixes:
         files, skipped = [root], {}
@@ -86,7 +84,7 @@ def scan_path(root: Path, kind: DataKind) -> FileSelection:
         raise FileNotFoundError(
             f"{broken_link} is a broken link to {broken_link.readlink()}. Restore or remove it."
         )
-    return FileSelection(files, skipped)
+    return files, skipped
 
 
 def list_files(root: Path, kind: DataKind) -> list[Path]:
@@ -97,12 +95,12 @@ def list_files(root: Path, kind: DataKind) -> list[Path]:
     return files
 
 
-def select_files(root: Path, files: Iterable[Path], kind: DataKind) -> FileSelection:
-    """Selects the data files among `files`, by path alone.
+def select_files(root: Path, sizes: Mapping[Path, int], kind: DataKind) -> FileSelection:
+    """Selects the data files among the keys of `sizes`. Raises `ValueError` if much is left out.
 
     An entry of `skipped` is a directory if everything below it is skipped for the same reason.
     """
-    files = sorted(files)
+    files = sorted(sizes)
     names_by_directory = collections.defaultdict(set)
     for file in files:
         for path in get_path_components(root, file):
@@ -118,11 +116,30 @@ def select_files(root: Path, files: Iterable[Path], kind: DataKind) -> FileSelec
             skipped[entry[0]] = entry[1]
         else:
             candidates.append(file)
-    if any(get_file_suffix(file) in SHARD_SUFFIXES for file in candidates):
-        skipped |= {
-            f: "metadata" for f in candidates if get_file_suffix(f) in kind.metadata_suffixes
-        }
-    return FileSelection([file for file in candidates if file not in skipped], skipped)
+    shards = (file for file in candidates if get_file_suffix(file) in SHARD_SUFFIXES)
+    shard_directories = {directory for shard in shards for directory in shard.parents}
+    unused = {path: reason for path, reason in skipped.items() if _may_be_data(root, path, reason)}
+    for file in candidates:
+        if file.parent in shard_directories and get_file_suffix(file) in kind.metadata_suffixes:
+            skipped[file] = unused[file] = "metadata"
+    selected_files = [file for file in candidates if file not in unused]
+    if selected_files and (unused_bytes := sum(sizes[f] for f in unused)) > MAX_UNUSED_BYTES:
+        fraction = unused_bytes / (unused_bytes + sum(sizes[file] for file in selected_files))
+        if fraction > MAX_UNUSED_FRACTION:
+            raise ValueError(
+                f"{fraction:.0%} of the bytes in {root} would be skipped: "
+                f"{format_skipped(unused, root)}. To use these files, save them as "
+                f"{', '.join(kind.suffixes)} in a subdirectory with no parquet or Arrow file. "
+                "Otherwise pass a file or directory that has only the data, or links to it."
+            )
+    return selected_files, skipped
+
+
+def _may_be_data(root: Path, path: Path, reason: str) -> bool:
+    """Returns whether a skipped file may be part of the dataset, unlike its README or an image."""
+    is_media = str(mimetypes.guess_type(path.name)[0]).startswith(("image", "audio", "video"))
+    is_nested_documentation = reason == "documentation" and path.parent != root
+    return is_nested_documentation or (reason == "unsupported format" and not is_media)
 
 
 def format_names(
@@ -177,7 +194,7 @@ def _find_skipped_entry(
     return None if suffix in suffixes else (file, "unsupported format")
 
 
-def _walk_directory(root: Path) -> tuple[list[Path], dict[Path, str]]:
+def _walk_directory(root: Path) -> FileSelection:
     """Returns the files below `root`, and skipped directories. Links are followed, but once."""
     files, skipped, visited = [], {}, set()
     pending = collections.deque([root])
@@ -188,15 +205,13 @@ def _walk_directory(root: Path) -> tuple[list[Path], dict[Path, str]]:
             skipped[directory] = "duplicate link"
             continue
         visited.add(real_path)
-        with os.scandir(directory) as entries:
-            for entry in sorted(entries, key=lambda entry: entry.name):
-                path = directory / entry.name
-                if not entry.is_dir():
-                    files.append(path)
-                elif _is_hidden(entry.name):
-                    skipped[path] = "hidden"
-                elif entry.is_symlink():  # Last, so that a directory keeps its real name.
-                    pending.append(path)
-                else:
-                    pending.appendleft(path)
+        for path in sorted(directory.iterdir()):
+            if not path.is_dir():
+                files.append(path)
+            elif _is_hidden(path.name):
+                skipped[path] = "hidden"
+            elif path.is_symlink():  # Last, so that a directory keeps its real name.
+                pending.append(path)
+            else:
+                pending.appendleft(path)
     return files, skipped

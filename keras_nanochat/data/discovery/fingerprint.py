@@ -7,6 +7,7 @@ from pathlib import Path
 
 from keras_nanochat.data.discovery import climbmix
 from keras_nanochat.data.readers.chunks import CorpusChunk
+from keras_nanochat.data.readers.files import decompress_file, get_file_suffix
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
 
@@ -25,7 +26,10 @@ def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
     if climbmix.has_planned_chunks(chunks):
         return f"{FINGERPRINT_VERSION}:{climbmix.compute_plan_fingerprint(chunks)}"
     first_chunks = [next(group) for _, group in itertools.groupby(chunks, lambda c: c.path)]
-    paths = [chunk.get_content_path() for chunk in first_chunks]
+    paths = [  # A parquet file has one fingerprint, whether or not it is read from a copy.
+        decompress_file(c.path) if get_file_suffix(c.path) == ".parquet" else c.get_content_path()
+        for c in first_chunks
+    ]
     total_bytes = max(1, sum(path.stat().st_size for path in paths))
     digests = prefetch_map(
         lambda path: _hash_file(path, total_bytes), paths, THREAD_COUNT, THREAD_COUNT

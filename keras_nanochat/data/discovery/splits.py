@@ -11,26 +11,27 @@ from pathlib import Path
 import numpy as np
 
 from keras_nanochat.data.discovery import data_files
+from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.data.discovery.data_files import format_names, format_skipped, get_file_suffix
 from keras_nanochat.data.readers.files import get_uncompressed_size
 from keras_nanochat.run_store.layout import SPLITS_FILE
 from keras_nanochat.utils.files import write_atomically
 
-SPLIT_BY_WORD = {
-    "train": "train",
-    "validation": "validation",
-    "valid": "validation",
-    "val": "validation",
-    "dev": "validation",
-    "test": "test",
+SPLIT_BY_WORD = {  # It includes the words of Hugging Face's `datasets`, with their meanings.
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "tests", "testing", "holdout", "heldout"), "test"),
+    **dict.fromkeys(("eval", "evals", "evaluation"), "test"),
 }
 # Where the components of a path have different labels, the first of these applies.
 LABEL_PRECEDENCE = ("test", "validation", "train", "ambiguous")
-MAX_AMBIGUOUS_FRACTION = 0.2
 HOLDOUT_FRACTION = 0.05
 MAX_HOLDOUT_RECORDS = 2000
-# A content hash, or an index as in `-00000`, `-of-00008`, `_part3` and `7`.
-_SHARD_SUFFIX = r"(?>[-_.][0-9a-f]{8,}(?![a-z])|(?:[-_. ]+(?:of|part|shard|chunk))?[-_. ]*\d+)"
+# A content hash, an index as in `-00000`, `-of-00008`, `_part3` and `7`, or a noun as in `_set`.
+_SHARD_SUFFIX = (
+    r"(?>[-_.][0-9a-f]{8,}(?![a-z])|(?:[-_. ]+(?:of|part|shard|chunk))?[-_. ]*\d+"
+    r"|[-_. ]?(?:dataset|data|set|split)s?(?![a-z]))"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,7 @@ class DataSplits:
         holdout: Without `validation` files, a description of the part of `train` that validates.
         skipped: The files and directories that are not data, each with the reason.
         text_column: The column that the user named for the documents of a corpus.
+        is_from_older_run: Whether to divide a corpus into the chunks of releases up to 0.3.0.
     """
 
     root: Path | None = None
@@ -59,6 +61,7 @@ class DataSplits:
     holdout: str | None = None
     skipped: Mapping[Path, str] = dataclasses.field(default_factory=dict)
     text_column: str | None = None
+    is_from_older_run: bool = False
 
     def check_training_files(self) -> None:
         """Raises `ValueError` if no file is left for training."""
@@ -99,7 +102,7 @@ class DataSplits:
     def save_json(self, directory: Path) -> None:
         """Writes `splits.json`, which lists every file."""
         keys = ("root", "train", "validation", "test", "excluded", "holdout")
-        contents = {key: getattr(self, key) for key in keys}
+        contents = {"format_version": 1} | {key: getattr(self, key) for key in keys}
         contents["skipped"] = {str(path): reason for path, reason in self.skipped.items()}
         with write_atomically(directory / SPLITS_FILE) as temporary_path:
             temporary_path.write_text(json.dumps(contents, indent=2, default=os.fspath))
@@ -116,9 +119,12 @@ def find_splits(
     files, skipped = data_files.scan_path(root, kind)
     reserved_paths = {file.resolve() for file in validation_files}
     groups = collections.defaultdict(list)
-    for file, label in label_files(root, files).items():
+    labels = label_files(root, [*files, *skipped])
+    for paths in (skipped, files):  # A link to a directory can lead to a link to a file.
+        labels |= _label_link_targets(root, files, {path: labels[path] for path in paths})
+    for file in files:
         if file.resolve() not in reserved_paths:
-            groups[label].append(file)
+            groups[labels[file]].append(file)
     _check_ambiguous_fraction(root, groups["ambiguous"], files)
     validation = validation_files or groups["validation"]
     fallback = [] if validation else groups["test"] or groups["ambiguous"]
@@ -135,9 +141,9 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
     components = {file: data_files.get_path_components(root, file) for file in files}
     stems_by_parent: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
     for file, (*directories, _) in components.items():
-        stems_by_parent[file.parent][file] = _get_file_stem(file)
+        stems_by_parent[file.parent][file] = _get_stem(file)
         for directory in directories:
-            stems_by_parent[directory.parent][directory] = directory.name.lower()
+            stems_by_parent[directory.parent][directory] = _get_stem(directory)
     labels: dict[Path, str] = {}
     for stems in stems_by_parent.values():
         labels |= _label_siblings(stems)
@@ -151,6 +157,29 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
     }
 
 
+def _label_link_targets(
+    root: Path, files: Sequence[Path], labels: Mapping[Path, str]
+) -> dict[Path, str]:
+    """Labels those of `files` that a path of `labels` other than a training one also leads to."""
+    targets = {path.resolve(): label for path, label in labels.items() if label != "train"}
+    return {
+        file: targets[target]
+        for file in (files if targets else ())
+        for path in data_files.get_path_components(root, file)
+        for target in targets.keys() & {path.resolve(), *path.resolve().parents}
+    }
+
+
+def has_validation_shard(files: Sequence[Path]) -> bool:
+    """Returns whether `files` are numbered parquet shards whose last is not most of the data."""
+    series = {(file.parent, re.sub(_SHARD_SUFFIX, "", _get_stem(file))) for file in files}
+    if len(series) > 1 or {get_file_suffix(file) for file in files} != {".parquet"}:
+        return False
+    *sizes, last_size = map(get_uncompressed_size, files)
+    is_upstream_split = files[-1].name == CORPORA["climbmix"].file_names[-1]
+    return bool(sizes) and (is_upstream_split or last_size <= sum(sizes))
+
+
 def find_named_split(directory: Path, split: str) -> list[Path]:
     """Returns the files of one split of a built-in task, which are only those named for it.
 
@@ -158,7 +187,7 @@ def find_named_split(directory: Path, split: str) -> list[Path]:
     is not mixed into `test.jsonl`.
     """
     stems = {
-        path: path.name.lower() if path.is_dir() else _get_file_stem(path)
+        path: _get_stem(path)
         for path in sorted(directory.glob("[!.]*"))
         if path.is_dir() or get_file_suffix(path) in data_files.RECORD_FILE_SUFFIXES
     }
@@ -178,8 +207,12 @@ def select_holdout_indices(record_count: int, min_count: int = 0) -> set[int]:
     return set(np.random.default_rng(0).choice(record_count, count, replace=False).tolist())
 
 
-def _get_file_stem(file: Path) -> str:
-    return file.name.lower().removesuffix(".gz").removesuffix(get_file_suffix(file))
+def _get_stem(path: Path) -> str:
+    """Returns the lowercase name without a data suffix, as `my_test` for `MyTest.txt.gz`."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", path.name).lower().removesuffix(".gz")
+    if (suffix := get_file_suffix(path)) in data_files.CORPUS_SUFFIXES:
+        name = name.removesuffix(suffix)
+    return re.sub("(h[eo]ld)[-_ ]out", r"\1out", name)
 
 
 def _is_split_name(stem: str, word: str) -> bool:
@@ -225,11 +258,11 @@ def _check_ambiguous_fraction(
         return
     sizes = {file: get_uncompressed_size(file) for file in files}
     ambiguous_size, total_size = sum(sizes[file] for file in ambiguous_files), sum(sizes.values())
-    if ambiguous_size > MAX_AMBIGUOUS_FRACTION * total_size:
+    if ambiguous_size > data_files.MAX_UNUSED_FRACTION * total_size:
         raise ValueError(
             f"The split of {ambiguous_size / total_size:.0%} of the data in {root} is ambiguous: "
-            f"{format_names(ambiguous_files, root)}. Each path contains validation, valid, val, "
-            "dev or test, but is not the name of a split. To train on these files, remove that "
+            f"{format_names(ambiguous_files, root)}. Each path contains a word such as dev, test "
+            "or eval, but is not the name of a split. To train on these files, remove that "
             "word or move them into a subdirectory named train. To keep them out of training, "
             "move them into one named validation or test, or pass them to sft as --val-data."
         )

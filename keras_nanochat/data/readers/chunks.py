@@ -15,10 +15,11 @@ import pyarrow.parquet as pq
 
 from keras_nanochat.data.discovery.data_files import TEXT_SUFFIXES
 from keras_nanochat.data.readers import columns, files, json_reader, records
-from keras_nanochat.data.readers.csv_reader import DELIMITERS
 
 CHUNK_BYTES = 2**20
 MAX_ARROW_CHUNK_BYTES = 2**23
+# A larger row group is streamed into a copy. Repeated texts are large only in their row count.
+MAX_ROW_GROUP_BYTES, MAX_ROW_GROUP_ROWS = 2**24, 2**15
 SAMPLE_RECORD_COUNT = 100  # The records from which a file's columns are inferred.
 # An oversized line is split at a space, or else at a UTF-8 character boundary.
 _BOUNDARY_PATTERNS = (re.compile(b" "), re.compile(b"[^\x80-\xbf]"))
@@ -33,6 +34,7 @@ class CorpusChunk:
     byte_count: int  # Uncompressed size.
     text_range: tuple[float, float] = (0.0, 1.0)  # Start and stop, as fractions of the text.
     column: str = ""
+    slices_documents: bool = False  # Whether `text_range` counts characters, and not documents.
     has_records: ClassVar[bool] = True  # Whether the format delimits documents.
 
     def get_content_path(self) -> Path:
@@ -51,7 +53,10 @@ class CorpusChunk:
         texts = [text for text in self.read_records() if text and not text.isspace()]
         if not as_saved:
             texts = list(map(self._trim_whitespace, texts))
-        return texts if self.text_range == (0.0, 1.0) else _slice_fraction(texts, *self.text_range)
+        start, stop = self.text_range
+        if self.slices_documents or len(texts) == 1:
+            return _slice_characters(texts, start, stop)
+        return texts[int(start * len(texts)) : int(stop * len(texts))]
 
     def _trim_whitespace(self, text: str) -> str:
         return text
@@ -166,19 +171,23 @@ class JsonLinesChunk(_LineChunk):
         return start, content
 
 
-def _slice_fraction(texts: list[str], start: float, stop: float) -> list[str]:
-    """Slices `texts` from fraction `start` to `stop`: by document, or by character if single."""
-    if len(texts) == 1:
-        text = texts[0][int(start * len(texts[0])) : int(stop * len(texts[0]))]
-        return [text] if text else []
-    return texts[int(start * len(texts)) : int(stop * len(texts))]
+def _slice_characters(texts: list[str], start: float, stop: float) -> list[str]:
+    """Returns the parts of `texts` from fraction `start` to `stop` of all their characters."""
+    *offsets, length = itertools.accumulate(map(len, texts), initial=0)
+    parts = (
+        text[max(0, int(start * length) - offset) : max(0, int(stop * length) - offset)]
+        for text, offset in zip(texts, offsets, strict=True)
+    )
+    return [part for part in parts if part]
 
 
-def split_into_chunks(path: Path, text_column: str | None = None) -> Iterator[CorpusChunk]:
+def split_into_chunks(
+    path: Path, text_column: str | None = None, keep_row_groups: bool = False
+) -> Iterator[CorpusChunk]:
     """Yields the chunks of the file at `path`, in order."""
     suffix = files.get_file_suffix(path)
     if suffix == ".parquet":
-        yield from _split_parquet(path, text_column)
+        yield from _split_parquet(path, text_column, keep_row_groups)
     elif suffix == ".arrow":
         yield from _split_arrow(path, text_column)
     elif suffix in TEXT_SUFFIXES:
@@ -202,12 +211,21 @@ def _select_schema_column(path: Path, schema: pa.Schema, text_column: str | None
     return column
 
 
-def _split_parquet(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
+def _split_parquet(
+    path: Path, text_column: str | None, keep_row_groups: bool
+) -> Iterator[CorpusChunk]:
     with records.report_corruption(path):
         metadata = pq.read_metadata(files.decompress_file(path))
     column = _select_schema_column(path, metadata.schema.to_arrow_schema(), text_column)
-    for index in range(metadata.num_row_groups):
-        yield ParquetChunk(path, index, metadata.row_group(index).total_byte_size, column=column)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    if keep_row_groups or all(
+        group.total_byte_size <= MAX_ROW_GROUP_BYTES and group.num_rows <= MAX_ROW_GROUP_ROWS
+        for group in groups
+    ):
+        for index, group in enumerate(groups):
+            yield ParquetChunk(path, index, group.total_byte_size, column=column)
+    else:
+        yield from _split_lines(_open_copy(path, column))
 
 
 def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
@@ -224,13 +242,17 @@ def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
 
 def _open_record_file(path: Path, text_column: str | None) -> JsonLinesChunk:
     """Returns the template of a JSON, CSV or TSV file's chunks. JSON lines are read in place."""
-    is_csv = files.get_file_suffix(path) in DELIMITERS
+    is_csv = files.get_file_suffix(path) in records.DELIMITERS
     expected_column, column = text_column or columns.DEFAULT_TEXT_COLUMN, ""
     sample = _iterate_sample(path, expected_column)
     if types := columns.infer_record_types(sample, has_string_cells=is_csv):
         column = columns.select_text_column(path, types, text_column)
     if not is_csv and json_reader.is_json_lines(path):
         return JsonLinesChunk(path, 0, 0, column=column)
+    return _open_copy(path, column)
+
+
+def _open_copy(path: Path, column: str) -> JsonLinesChunk:
     converted_path = _convert_to_jsonl(path.absolute(), files.get_file_version(path), column)
     return JsonLinesChunk(path, 0, 0, column=column, converted_path=converted_path)
 
@@ -255,7 +277,7 @@ def _convert_to_jsonl(path: Path, version: tuple[int, ...], column: str) -> Path
         converted_path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         encoder = json.JSONEncoder(ensure_ascii=False)
-        for location, record in records.read_records(path):
+        for location, record in records.read_records(path, columns=[column]):
             try:
                 text = encoder.encode(columns.get_document(record, column))
             except TypeError:

@@ -6,11 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from keras_nanochat.data.conversations import records
-from keras_nanochat.data.conversations.conversation_files import (
-    find_conversation_splits,
-    read_conversations,
-)
-from keras_nanochat.data.conversations.records import SkippedRecords
+from keras_nanochat.data.conversations.records import SkippedRecords, read_conversations
 from keras_nanochat.data.discovery.data_files import CONVERSATIONS, list_files
 from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
 from keras_nanochat.data.discovery.splits import (
@@ -47,7 +43,7 @@ def find_problem_splits(path: Path | None, validate: bool) -> DataSplits:
         if train := find_named_split(directory, "train"):
             test, validation = (find_named_split(directory, s) for s in ("test", "validation"))
             return DataSplits(path, train, test or validation, test, validation if test else [])
-    return find_conversation_splits(path)
+    return records.find_conversation_splits(path)
 
 
 def load_problems(
@@ -62,21 +58,18 @@ def load_problems(
         validation = tasks.load_task_files(RL_TASK, splits.validation, skipped)
         return ProblemSet(problems, validation, splits)
     # Questions are held out, and not records, so that a duplicate cannot be in both splits.
-    questions = list(dict.fromkeys(map(_get_question, problems)))
+    keys = [str(problem["messages"][0]["content"]) for problem in problems]
+    questions = list(dict.fromkeys(keys))
     if len(questions) < 2:
         raise ValueError(
             f"data={path} has one distinct problem, so none can be held out for validation. Add "
             "problems or a validation file, or set eval_every=-1."
         )
     holdout = {questions[index] for index in select_holdout_indices(len(questions), min_count=1)}
-    train = [problem for problem in problems if _get_question(problem) not in holdout]
-    validation = [problem for problem in problems if _get_question(problem) in holdout]
+    train = [problem for problem, key in zip(problems, keys, strict=True) if key not in holdout]
+    validation = [problem for problem, key in zip(problems, keys, strict=True) if key in holdout]
     description = f"{len(validation):,} of {len(problems):,} problems"
     return ProblemSet(train, validation, dataclasses.replace(splits, holdout=description))
-
-
-def _get_question(problem: tasks.Problem) -> str:
-    return str(problem["messages"][0]["content"])
 
 
 def parse_prompt(problem: object) -> Sequence[Turn]:
@@ -99,7 +92,7 @@ def load_prompts(
     """Returns the valid problems of a list or a source, unchanged, for a user's reward function."""
     if not is_source(problems):
         return ProblemSet(_select_prompts(_read_all_records(problems, skipped), skipped), [], None)
-    splits = find_conversation_splits(resolve_source(problems))
+    splits = records.find_conversation_splits(resolve_source(problems))
     train, validation = (
         _select_prompts(read_conversations(files, skipped), skipped)
         for files in (splits.train, splits.validation if validate else [])

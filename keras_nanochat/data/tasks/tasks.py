@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 import numpy as np
 
-from keras_nanochat.data.conversations.conversation_files import read_conversations
-from keras_nanochat.data.conversations.records import SkippedRecords
+from keras_nanochat.data.conversations.records import SkippedRecords, read_conversations
 from keras_nanochat.data.discovery.splits import find_named_split, format_names
 from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks.gsm8k import normalize_answer, parse_tool_calls
