@@ -1,6 +1,7 @@
 """The keras-hub task, which combines the backbone, the preprocessor and the optimizer."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -224,11 +225,8 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     def predict(self, x: Any = None, batch_size: int | None = None, **kwargs: Any) -> np.ndarray:
         """Returns the logits of texts or token ids, as in keras-hub."""
         enable_tf_data()
+        logging.getLogger("absl").addFilter(_is_not_prefetch_warning)
         return super().predict(complete_model_inputs(x), batch_size, **kwargs)
-
-    def check_inputs(self, inputs: object) -> None:
-        """Raises `ValueError` if `inputs` holds a token id outside the vocabulary."""
-        self.backbone.check_inputs(inputs)
 
     def check_tokenizer(self, tokenizer: NanochatTokenizer) -> None:
         """Raises `ValueError` if the vocabulary size of `tokenizer` is not the model's."""
@@ -286,6 +284,11 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     def get_config(self) -> dict[str, Any]:
         recipe = dataclasses.asdict(self.recipe)
         return super().get_config() | {"recipe": recipe, "is_chat_model": self.is_chat_model}
+
+
+def _is_not_prefetch_warning(record: logging.LogRecord) -> bool:
+    """grain warns about the read-ahead size that keras-hub's `predict` sets."""
+    return not str(record.msg).startswith("prefetch_buffer_size=")
 
 
 def from_preset(preset: str | os.PathLike = "nanochat_demo", **kwargs: Any) -> NanochatCausalLM:

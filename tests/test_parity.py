@@ -96,7 +96,7 @@ def test_ten_steps_match_upstream(version, jit_compile):
     )
     losses = LossRecorder()
     batches = zip(expected["token_ids"], expected["targets"], strict=True)
-    lm.fit(batches, callbacks=[losses], verbose=0)
+    lm.fit(batches, callbacks=[losses], verbose=None)
     np.testing.assert_allclose(losses.values, expected["losses"], rtol=0, atol=1e-4)
     for weight, start in zip(lm.weights, initial_weights, strict=True):
         mapping = build_weight_mappings(lm.backbone.architecture)[weight.path]

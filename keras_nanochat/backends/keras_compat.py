@@ -1,6 +1,8 @@
 """Wrappers for the private Keras APIs that the package uses, which any Keras release may change."""
 
 import contextlib
+import importlib
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,11 @@ from keras.src.utils import io_utils
 
 from keras_nanochat.backends.common import Tensor
 
+SEED_STRIDE = 1_000_003  # torch adds the two words of a state, and each draw increments the second.
+
 
 def patch_trainer[T: keras.Model](cls: type[T]) -> type[T]:
-    """Disables the parts of Keras's trainers that the package's steps replace.
+    """Adapts Keras's trainers to the package's steps.
 
     A base class would not do, because keras-hub names a preset's task after the first one.
     """
@@ -25,6 +29,8 @@ def patch_trainer[T: keras.Model](cls: type[T]) -> type[T]:
     cls._initialize_ddp = lambda self: None
     # JAX: Keras would empty the variables during a loop, and an error would then lose the weights.
     cls._purge_model_variables = lambda self, **groups: None
+    # Keras lists a nested layer's metric once for each level, and JAX cannot donate it twice.
+    cls.metrics = property(lambda self: list(dict.fromkeys(BaseTrainer.metrics.fget(self))))
     return cls
 
 
@@ -61,6 +67,44 @@ def flatten_layers(layer: keras.Layer, include_self: bool = True) -> list[keras.
 def has_seed_generator(layer: keras.Layer) -> bool:
     """Returns whether `layer` itself, excluding its sublayers, owns a `SeedGenerator`."""
     return bool(layer._seed_generators)
+
+
+def get_seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    """Returns the generators of `layer` and of its sublayers."""
+    return [x for sublayer in flatten_layers(layer) for x in sublayer._seed_generators]
+
+
+def reseed_generators(generators: list[keras.random.SeedGenerator], seed: Tensor) -> None:
+    """Sets each generator's state from the scalar `seed`, its own seed and its index."""
+    for index, generator in enumerate(generators):
+        # Without a seed of its own, torch's dropout would use torch's global generator.
+        generator._initial_seed = generator._initial_seed or 0
+        offset = zlib.crc32(f"{index} {generator._initial_seed}".encode()) // 2
+        generator.state.assign(keras.ops.stack([seed * SEED_STRIDE, seed * 0 + offset]))
+
+
+def get_default_torch_device() -> str:
+    """Returns the device that Keras selected for torch at import, such as "xla"."""
+    return importlib.import_module("keras.src.backend.torch.ops.core").DEFAULT_DEVICE
+
+
+def use_cpu_generators() -> None:
+    """Makes Keras's random operations on torch create their generators on the CPU."""
+    from keras.src.backend.torch import random
+
+    create_generator = random.torch_seed_generator
+
+    def create_cpu_generator(seed: object) -> Any:
+        with keras.device("meta" if random.get_device() == "meta" else "cpu"):
+            return create_generator(seed)
+
+    random.torch_seed_generator = create_cpu_generator
+
+
+def get_state_weights(model: keras.Model) -> list[keras.Variable]:
+    """Returns the weights that layers created with `trainable=False`, except int8 kernels."""
+    layers = [layer for layer in flatten_layers(model) if not layer.quantization_mode]
+    return [x for layer in layers for x in layer._non_trainable_variables]
 
 
 def get_loss_weights(model: keras.Model) -> float | list | dict | None:
@@ -117,7 +161,7 @@ def defer_ema_overwrite(model: keras.Model) -> Iterator[None]:
     finally:
         del optimizer.finalize_variable_values
     if int(optimizer.iterations):
-        optimizer.finalize_variable_values(model.trainable_weights)
+        optimizer.finalize_variable_values(get_trainable_variables(optimizer))
 
 
 def write_state(

@@ -118,6 +118,7 @@ class Gradients(Protocol):
         plan: ExecutionPlan,
         call_region: CallRegion = ...,
         has_outputs: bool = ...,
+        state: Variables = ...,
     ) -> tuple[Tensor, list[Tensor]]:
         """Sums `loss(embeddings, *micro_batch)` and its gradients with respect to `trainable`.
 
@@ -125,6 +126,9 @@ class Gradients(Protocol):
         outside the differentiated function avoids a table-sized gradient for each micro-batch.
         With `has_outputs`, `loss` also returns an array with one row per sequence, and the first
         result is `(sum, all rows)`.
+
+        `loss` may assign the `state` variables, which pass from one micro-batch to the next. The
+        replicas' changes are added if a variable's `aggregation` is "sum", and otherwise averaged.
         """
 
 

@@ -92,6 +92,7 @@ class Architecture:
     # What a subclass of the backbone adds to the formulas below. These are not fields.
     _added_kernel_parameters = 0
     _added_other_parameters = 0
+    _added_flops = 0
 
     def __post_init__(self) -> None:
         default_window = round_up(math.ceil(self.max_sequence_length / 4), WINDOW_TILE)
@@ -179,12 +180,15 @@ class Architecture:
         fields |= {"max_sequence_length": max_sequence_length, "window_pattern": window_pattern}
         return cls(*sizes, **fields)
 
-    def with_measured_sizes(self, parameters: int, layer_kernel_parameters: int) -> Self:
+    def with_measured_sizes(
+        self, parameters: int, layer_kernel_parameters: int, added_flops: int = 0
+    ) -> Self:
         """Returns a copy whose sizes and FLOPs follow the counted weights of a custom model.
 
         Args:
             parameters: The total parameter count.
             layer_kernel_parameters: The parameter count of the transformer layers' kernels.
+            added_flops: A correction to `flops_per_token`, negative for a mixture of experts.
         """
         measured = copy.copy(self)
         added_kernels = layer_kernel_parameters - self.scaling_parameters + self.head_parameters
@@ -192,6 +196,7 @@ class Architecture:
         vars(measured).update(
             _added_kernel_parameters=self._added_kernel_parameters + added_kernels,
             _added_other_parameters=self._added_other_parameters + added_others,
+            _added_flops=added_flops,
         )
         return measured
 
@@ -287,7 +292,7 @@ class Architecture:
         """Forward and backward FLOPs, counted as in PaLM (arXiv:2204.02311) and upstream."""
         matmul_parameters = self.scaling_parameters + (SMEAR_GATE_CHANNELS if self.use_smear else 0)
         attended_tokens = sum(min(window, self.max_sequence_length) for window in self.windows)
-        return 6 * matmul_parameters + 12 * self.hidden_dim * attended_tokens
+        return 6 * matmul_parameters + 12 * self.hidden_dim * attended_tokens + self._added_flops
 
 
 ARCHITECTURE_FIELDS = tuple(field.name for field in dataclasses.fields(Architecture))

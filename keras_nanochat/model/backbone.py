@@ -156,8 +156,9 @@ class NanochatBackbone(base.BaseBackbone):
         outputs = padding.MovePaddingBack(dtype=dtype, name="move_padding_back")(hidden, order)
         super().__init__(inputs=inputs, outputs=outputs, dtype=dtype, **kwargs)
         self.__dict__.update(dataclasses.asdict(config))
-        if (self.decoder_cls, self.exit_cls) != (NanochatDecoder, NanochatExit):
+        if type(self) is not NanochatBackbone:
             subclasses.check_custom_layers(self)
+            subclasses.check_position_mixing(self)
             self.architecture = subclasses.measure_architecture(self)
 
     def _find_documents(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -195,7 +196,11 @@ class NanochatBackbone(base.BaseBackbone):
         """Returns the hidden states of `[B, T]` `token_ids` at `[B]` `starts`, and the KV cache."""
         writer = KVCacheWriter(self.architecture, cache, token_ids, starts)
         dtype = dtype or self.compute_dtype
+        token_ids, indices = (token_ids, None) if self.supports_kv_cache else writer.get_context()
         embeddings = [gather_embeddings(table, token_ids, dtype) for table in self.embedding_tables]
+        if indices is not None:  # The cache holds only token ids, so all of them are processed.
+            hidden = self.compute_hidden_states(embeddings, linear=linear, token_ids=token_ids)
+            return keras.ops.take_along_axis(hidden, indices[:, :, None], axis=1), writer.cache
         hidden = self.compute_hidden_states(embeddings, writer, linear=linear, token_ids=token_ids)
         writer.check_layers()
         return hidden, writer.cache
@@ -226,11 +231,6 @@ class NanochatBackbone(base.BaseBackbone):
         """
         return cls.from_source(resolve.resolve_preset(preset, step), load_weights, **kwargs)
 
-    @classmethod
-    def from_source(cls, source: resolve.PresetSource, load_weights: bool, **kwargs: Any) -> Self:
-        """Implements `from_preset` for a `source` that `resolve_preset` returned."""
-        return serialization.load_backbone(cls, source, load_weights, **kwargs)
-
     @staticmethod
     def get_layout_map(
         device_mesh: keras.distribution.DeviceMesh,
@@ -260,7 +260,8 @@ class NanochatBackbone(base.BaseBackbone):
         axis_names = model_parallel_dim_name, data_parallel_dim_name
         return build_layout_map(device_mesh, *axis_names, fully_sharded)
 
-    # These functions take the backbone as their first argument.
+    # These functions take the backbone, or its class, as their first argument.
+    from_source: Any = classmethod(serialization.load_backbone)
     save_to_preset = serialization.save_to_preset
     quantize = quantization.quantize_backbone
     enable_lora = lora.enable_lora

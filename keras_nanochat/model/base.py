@@ -96,11 +96,11 @@ def make_predict_function(model: keras.Model, force: bool = False) -> None:
     if model.predict_function is not None and not force:
         return
     keras.Model.make_predict_function(model, force)
-    predict_function = model.predict_function
+    predict_function, backbone = model.predict_function, getattr(model, "backbone", model)
 
     def predict_checked_batch(*args: Any) -> Any:
         batch = keras_compat.get_next_batch(args)
-        model.check_inputs(keras.utils.unpack_x_y_sample_weight(batch)[0])
+        backbone.check_inputs(keras.utils.unpack_x_y_sample_weight(batch)[0])
         outputs = backends.train_step.call_predict_function(model, predict_function, batch)
         return keras_compat.pack_batch_result(outputs, args)
 

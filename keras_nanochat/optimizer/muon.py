@@ -52,10 +52,10 @@ def renormalize_matrices(x: Tensor) -> Tensor:
     return x * (min(x.shape[-2:]) ** 0.5 / ops.maximum(_compute_norm(x, MATRIX_AXES), 1e-6))
 
 
-def get_variance_shape(shape: tuple[int, int]) -> tuple[int, int]:
+def get_variance_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Returns a shape with one variance per unit of the longer axis, or per output if square."""
-    inputs, outputs = shape
-    return (1, outputs) if outputs >= inputs else (inputs, 1)
+    *experts, inputs, outputs = shape
+    return (*experts, 1, outputs) if outputs >= inputs else (*experts, inputs, 1)
 
 
 def reduce_variance(x: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:

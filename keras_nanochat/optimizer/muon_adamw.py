@@ -30,7 +30,7 @@ ADAM_EPSILON = 1e-10
 
 def _is_transposed(kernel: keras.Variable) -> bool:
     """Returns whether `kernel` is `[out, in]`, as the weights of a converted PyTorch module are."""
-    return getattr(kernel, "is_transposed", False)
+    return kernel.ndim == 2 and getattr(kernel, "is_transposed", False)
 
 
 def _compute_transposed(momenta: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
@@ -262,12 +262,13 @@ class MuonAdamW(keras.optimizers.Optimizer):
             nesterov.append(ops.cast(gradient + momentum * (mean - gradient), self.matmul_dtype))
         second_moments = [self._get_moments(kernel)[1] for kernel in kernels]
         stacks = ops.stack(nesterov), ops.stack([moment.value for moment in second_moments])
-        compute_direction, (input_dim, output_dim) = muon.compute_direction, kernels[0].shape
+        compute_direction, (input_dim, output_dim) = muon.compute_direction, kernels[0].shape[-2:]
         if _is_transposed(kernels[0]):
             compute_direction, input_dim, output_dim = _compute_transposed, output_dim, input_dim
-        directions, variances = backends.sharding.map_matrices(
-            compute_direction, *stacks, kernels[0]
-        )
+        # Each expert of a stacked kernel is a matrix of its own.
+        matrices, variances = (ops.reshape(x, (-1, *x.shape[-2:])) for x in stacks)
+        results = backends.sharding.map_matrices(compute_direction, matrices, variances, kernels[0])
+        directions, variances = map(ops.reshape, results, (x.shape for x in stacks))
         learning_rate = learning_rate * max(1.0, output_dim / input_dim) ** 0.5
         for index, (kernel, second) in enumerate(zip(kernels, second_moments, strict=True)):
             direction, weight = directions[index], kernel.value

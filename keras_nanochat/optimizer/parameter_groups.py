@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from keras_nanochat.config.recipe import Schedule
+from keras_nanochat.model.extensions.subclasses import is_kernel_stack
 from keras_nanochat.utils.integers import check_range
 
 LEARNING_RATE_FIELDS = tuple(name for name in Schedule._fields if name.endswith("_lr"))
@@ -23,7 +24,7 @@ class ParameterGroup:
         beta_1: AdamW's decay of the first moment.
         beta_2: AdamW's decay of the second moment.
         weight_decay: AdamW's weight decay. Muon takes its momentum and decay from the schedule.
-        algorithm: "adamw", or "muon" for 2-D kernels.
+        algorithm: "adamw", or "muon" for kernels of shape `[in, out]` or `[experts, in, out]`.
 
     Example:
     ```python
@@ -71,9 +72,10 @@ class ParameterGroup:
 
 
 HEAD_GROUP = ParameterGroup(r"(exit/head|tied_embedding)/.+", "unembedding_lr", 1, 0.8, 0.96, 0.01)
+MUON_GROUP = ParameterGroup(r"transformer_layer_\d+/.+/(lora_)?kernel(_a|_b)?", algorithm="muon")
 # Weights are routed by path, never by rank: embedding tables and the head are matrices too.
 DEFAULT_GROUPS = (
-    ParameterGroup(r"transformer_layer_\d+/.+/(lora_)?kernel(_a|_b)?", algorithm="muon"),
+    MUON_GROUP,
     HEAD_GROUP,
     ParameterGroup(r"token_embedding/.+", "embedding_lr", 1.0, 0.8, 0.995, 0.001),
     ParameterGroup(r"value_embedding_\d+/.+", "embedding_lr", 0.5, 0.8, 0.995, 0.01),
@@ -93,11 +95,15 @@ def find_parameter_group(
     for group in (*custom_groups, *DEFAULT_GROUPS):
         if not group.matches_path(path):
             continue
-        if group.algorithm == "adamw" or len(shape) == 2:
+        if (
+            group.algorithm == "adamw"
+            or len(shape) == 2
+            or (len(shape) == 3 and group in custom_groups)
+        ):
             return group
         if group in custom_groups:
             raise ValueError(
                 f"The Muon group with pattern={group.pattern!r} matches {path!r} of shape "
-                f"{tuple(shape)}. Muon takes only 2-D kernels: use a more specific pattern."
+                f"{tuple(shape)}. Muon takes only 2-D and 3-D kernels: use a more specific pattern."
             )
-    return FALLBACK_GROUP
+    return MUON_GROUP if is_kernel_stack(path, shape) else FALLBACK_GROUP

@@ -11,7 +11,6 @@ from typing import Any
 
 import keras
 
-from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data.input_adapters import InputAdapter, split_validation
 from keras_nanochat.data.input_checks import unpack_validation_data
@@ -47,7 +46,7 @@ def fit_model(
     validation_batch_size: int | None = None,
     validation_freq: int | Container[int] = 1,
     class_weight: Mapping[int, float] | None = None,
-    verbose: int | str = "auto",
+    verbose: int | str | None = "auto",
 ) -> keras.callbacks.History:
     """Trains the model, with one optimizer step per batch.
 
@@ -64,6 +63,7 @@ def fit_model(
         sample_weight: One loss weight per text, sequence or token.
         steps_per_epoch: Required for infinite data.
         seed: The seed for shuffling.
+        verbose: As in Keras. None logs the execution plan, and shows no progress bar.
 
     Returns:
         A `keras.callbacks.History`.
@@ -98,7 +98,8 @@ def fit_model(
     if lm.compiled and lm.planner.plan_run(token_count, is_masked=dataset.is_chat_data):
         lm.train_function = None
     _prepare_training(lm, dataset.global_shape)
-    logger.info(lm.planner.describe_plan(dataset.global_shape))
+    if verbose != 0:
+        logger.info(lm.planner.describe_plan(dataset.global_shape))
     _start_schedule(lm, dataset.batch_tokens, total_steps, start_step)
     lm.trainer_state.has_constant_schedule = False
     lm.is_chat_model = lm.is_chat_model or dataset.is_chat_data
@@ -178,12 +179,6 @@ def _prepare_training(lm: TrainableModel, global_shape: tuple[int, int]) -> None
         )
     lm.backbone.check_distribution()
     lm.get_execution_plan(global_shape)  # raises if the options do not suit this shape
-    for layer in keras_compat.flatten_layers(lm):
-        if keras_compat.has_seed_generator(layer):
-            raise ValueError(
-                f"The layer {layer.name!r} draws random numbers, as dropout does, and the training "
-                "step keeps no random state. Remove the layer."
-            )
     if isinstance(lm.optimizer, MuonAdamW):
         lm.optimizer.inherit_recipe(lm.recipe)  # `lm.recipe` may have been set after `compile`.
     if not lm.optimizer.built:

@@ -77,7 +77,7 @@ def open_epoch_loop(
     callbacks: list[keras.callbacks.Callback],
     initial_epoch: int,
     epochs: int,
-    verbose: int | str,
+    verbose: int | str | None,
 ) -> Iterator[Iterator[dict[str, Any]]]:
     """Starts the callbacks, and yields the arguments for each call of `keras.Model.fit`.
 
@@ -86,7 +86,7 @@ def open_epoch_loop(
     total_steps, start_step = (n * dataset.steps_per_epoch for n in (epochs, initial_epoch))
     dispatcher = StepDispatcher(callbacks, start_step, dataset.batch_tokens)
     params = {"verbose": verbose, "epochs": epochs, "steps": dataset.steps_per_epoch}
-    callback_list = FitCallbackList([dispatcher, *callbacks], True, verbose != 0, lm, **params)
+    callback_list = FitCallbackList([dispatcher, *callbacks], True, bool(verbose), lm, **params)
 
     def iterate_calls(batches: Iterator) -> Iterator[dict[str, Any]]:
         options = {"callbacks": callback_list, "shuffle": False}

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
-from keras_nanochat.backends.common import CallRegion, call_directly
+from keras_nanochat.backends.common import CallRegion, Variables, call_directly
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.data.dataset import TrainingBatch
 from keras_nanochat.model.backbone import NanochatBackbone
@@ -41,6 +41,7 @@ class TokenBatch(NamedTuple):
     targets: Tensor
     weights: Tensor  # `sample_weights`, normalized so that a weighted sum is the batch's loss
     sample_weights: Tensor
+    seeds: Tensor  # `[B]`: a different number for each sequence of a run
     batch_weight: Tensor  # in the mean over batches: by default, the number of unmasked tokens
 
 
@@ -49,14 +50,16 @@ def train_batch(lm: TrainableModel, batch: TrainingBatch) -> Logs:
     backbone, optimizer, objective = lm.backbone, lm.optimizer, lm.trainer_state.objective
     plan, trainable = lm.get_execution_plan(batch[1].shape), backbone.trainable_weights
     call_region = lm.trainer_state.call_region if plan.compile_regions else call_directly
-    tokens, scale = _prepare_tokens(batch, objective), batch[0].get("loss_scale")
+    tokens = _prepare_tokens(batch, objective, optimizer.iterations)
+    state = [*keras_compat.get_state_weights(backbone), *backbone.metrics_variables]
+    initial_state = [ops.copy(variable.value) for variable in state]
 
     compute_loss = add_penalties(objective.compute_loss, backbone, tokens.weights)
-    if scale is not None:  # in float16
+    if (scale := batch[0].get("loss_scale")) is not None:  # in float16
         compute_loss = scale_loss(compute_loss, scale)
     needs_hidden = keras_compat.has_compiled_metrics(lm)
     loss, gradients, hidden = compute_gradients(
-        backbone, tokens, plan, trainable, compute_loss, call_region, needs_hidden
+        backbone, tokens, plan, trainable, compute_loss, call_region, needs_hidden, state
     )
     if scale is not None:
         loss = loss / scale
@@ -64,6 +67,8 @@ def train_batch(lm: TrainableModel, batch: TrainingBatch) -> Logs:
             gradients[index] = gradients[index] / scale
 
     is_finite = are_finite(loss, *gradients)
+    for variable, initial_value in zip(state, initial_state, strict=True):
+        variable.assign(ops.where(is_finite, variable.value, initial_value))
     logs = _build_train_logs(lm, tokens, loss, hidden, is_finite, is_scaled=scale is not None)
     if optimizer.loss_scale_factor:  # The optimizer divides by this factor.
         gradients = [optimizer.scale_loss(gradient) for gradient in gradients]
@@ -79,18 +84,24 @@ def compute_gradients(
     compute_loss: LossFunction,
     call_region: CallRegion = call_directly,
     needs_hidden: bool = False,
+    state: Variables = (),
 ) -> tuple[Tensor, list[Tensor], Tensor]:
-    """Returns the loss, the gradients of `trainable`, and the hidden states if `needs_hidden`."""
-    sparse_tables, hooks = _select_sparse_tables(backbone), _select_hooks(plan, call_region)
+    """Returns the loss, the gradients of `trainable`, and the hidden states if `needs_hidden`.
+
+    Layers may update the `state` variables. Their updates of other variables are discarded.
+    """
+    hooks = _select_hooks(plan, call_region, training=bool(trainable))
+    seed_generators = keras_compat.get_seed_generators(backbone)
     fused_options = backbone.architecture, plan, bool(trainable), call_region
 
     def compute_micro_batch_loss(
-        embeddings: list[Tensor], token_ids: Tensor, targets: Tensor, weights: Tensor
+        embeddings: list[Tensor], token_ids: Tensor, targets: Tensor, weights: Tensor, seeds: Tensor
     ) -> Tensor:
         def compute_cross_entropy(hidden: Tensor, kernel: Tensor, weights: Tensor = weights) -> Any:
             return compute_fused_cross_entropy(hidden, kernel, targets, weights, *fused_options)
 
         keras_compat.clear_added_losses(backbone)
+        keras_compat.reseed_generators(seed_generators, seeds[0])
         embeddings = _add_dense_embeddings(backbone, embeddings, token_ids, plan.dtype)
         hidden = backbone.compute_hidden_states(embeddings, token_ids=token_ids, **hooks)
         compute_logits = functools.partial(_compute_logits, backbone)
@@ -100,13 +111,14 @@ def compute_gradients(
 
     result, gradients = backends.gradients.accumulate_gradients(
         compute_micro_batch_loss,
-        [tokens.token_ids, tokens.targets, tokens.weights],
+        [tokens.token_ids, tokens.targets, tokens.weights, tokens.seeds],
         weights=backbone.weights,
-        embedding_tables=[table.embeddings for table in sparse_tables],
+        embedding_tables=[table.embeddings for table in _select_sparse_tables(backbone)],
         trainable=trainable,
         plan=plan,
         call_region=call_region,
         has_outputs=needs_hidden,
+        state=state,
     )
     loss, hidden = result if needs_hidden else (result, None)
     return loss, gradients, hidden
@@ -118,8 +130,9 @@ def evaluate_batch(lm: TrainableModel, batch: TrainingBatch) -> Logs:
     objective, needs_hidden = lm.trainer_state.objective, keras_compat.has_compiled_metrics(lm)
     tokens = _prepare_tokens(batch, objective)
     compute_loss = add_penalties(objective.compute_loss, lm.backbone, tokens.weights)
+    state = lm.backbone.metrics_variables
     loss, _, hidden = compute_gradients(
-        lm.backbone, tokens, plan, [], compute_loss, needs_hidden=needs_hidden
+        lm.backbone, tokens, plan, [], compute_loss, call_directly, needs_hidden, state
     )
     return _update_metrics(lm, tokens, loss, hidden)
 
@@ -137,13 +150,15 @@ def compute_loss_and_gradients(
     return results[0], tokens.batch_weight, results[1]
 
 
-def _prepare_tokens(batch: TrainingBatch, objective: Objective) -> TokenBatch:
+def _prepare_tokens(batch: TrainingBatch, objective: Objective, step: Tensor = 0) -> TokenBatch:
     inputs, *labels = batch
     order = compute_padding_permutation(inputs["padding_mask"])
     token_ids = reorder_ids(inputs["token_ids"], inputs["padding_mask"], order)
     targets, sample_weights = (ops.take_along_axis(x, order, axis=1) for x in labels)
     weights, batch_weight = objective.normalize_weights(targets, sample_weights)
-    return TokenBatch(token_ids, targets, weights, sample_weights, batch_weight)
+    # Random layers are seeded from the step, so a resumed run needs no stored random state.
+    seeds = ops.cast(step, "int32") * len(targets) + ops.arange(len(targets), dtype="int32")
+    return TokenBatch(token_ids, targets, weights, sample_weights, seeds, batch_weight)
 
 
 def are_finite(*values: Tensor) -> Tensor:
@@ -178,15 +193,15 @@ def _add_dense_embeddings(
     return embeddings
 
 
-def _select_hooks(plan: ExecutionPlan, call_region: CallRegion) -> dict[str, Any]:
+def _select_hooks(plan: ExecutionPlan, call_region: CallRegion, training: bool) -> dict[str, Any]:
     """Returns the arguments of `compute_hidden_states` that implement `plan`."""
     block_size = plan.attention_block_size
     has_regions = plan.recompute or call_region is not call_directly
-    call_as_region = functools.partial(_call_as_region, plan, call_region)
+    call = functools.partial(_call_as_region, plan, call_region) if has_regions else operator.call
     return {
         "linear": select_linear(plan.matmul_dtype),
         "attend": functools.partial(backends.attention.compute_attention, block_size=block_size),
-        "call_layer": call_as_region if has_regions else operator.call,
+        "call_layer": functools.partial(call, training=training),
     }
 
 
@@ -194,23 +209,28 @@ def _call_as_region(
     plan: ExecutionPlan, call_region: CallRegion, layer: keras.Layer, *inputs: Any, **options: Any
 ) -> Tensor:
     """Calls `layer` as a pure function of its weights, which can be compiled and checkpointed."""
-    variables = layer.weights
+    variables = [*layer.variables, *layer.metrics_variables]
+    if keras_compat.get_seed_generators(layer):  # torch cannot compile Keras's seeded operations.
+        call_region = call_directly
 
     def apply_layer(values: list[Tensor], *inputs: Tensor) -> Tensor:
         with keras.StatelessScope(collect_losses=True) as scope:
             for update in zip(variables, values, strict=True):
                 scope.add_update(update)
             outputs = layer(*inputs, **options)
-        return {"outputs": outputs, "losses": scope.losses} if scope.losses else outputs
+        new_values = map(scope.get_current_value, variables)
+        updates = {index: x for index, x in enumerate(new_values) if x is not values[index]}
+        return (outputs, scope.losses, updates) if scope.losses or updates else outputs
 
     region: Callable = functools.partial(call_region, (layer.name, plan.matmul_dtype), apply_layer)
     if plan.recompute and isinstance(layer, NanochatDecoder):
         region = backends.gradients.checkpoint_activations(region)
     result = region([variable.value for variable in variables], *inputs)
-    if not isinstance(result, dict):
-        return result
-    layer.add_loss(result["losses"])
-    return result["outputs"]
+    outputs, losses, updates = result if isinstance(result, tuple) else (result, [], {})
+    layer.add_loss(losses)
+    for index, value in updates.items():
+        variables[index].assign(value)
+    return outputs
 
 
 def _compute_logits(backbone: NanochatBackbone, hidden: Tensor, kernel: Tensor) -> Tensor:
@@ -247,9 +267,8 @@ def _update_metrics(
 ) -> Logs:
     """A batch logs its own loss. An epoch logs the mean over all its tokens."""
     lm.metrics[0].update_state(loss, sample_weight=tokens.batch_weight * weight)
-    if hidden is None:
-        return {"loss": loss}
-    logits = _compute_logits(lm.backbone, hidden, lm.backbone.exit.get_head_kernel(hidden))
-    weights = ops.where(tokens.weights != 0, tokens.sample_weights * weight, 0.0)
-    keras_compat.update_compiled_metrics(lm, tokens.targets, ops.stop_gradient(logits), weights)
+    if hidden is not None:
+        logits = _compute_logits(lm.backbone, hidden, lm.backbone.exit.get_head_kernel(hidden))
+        weights = ops.where(tokens.weights != 0, tokens.sample_weights * weight, 0.0)
+        keras_compat.update_compiled_metrics(lm, tokens.targets, ops.stop_gradient(logits), weights)
     return lm.get_metrics_result() | {"loss": loss}

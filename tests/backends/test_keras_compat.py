@@ -34,6 +34,36 @@ def test_has_seed_generator_excludes_sublayers(model):
     assert not keras_compat.has_seed_generator(model)
 
 
+def test_reseed_generators_determines_the_dropout_mask(model):
+    generators, dropout = keras_compat.get_seed_generators(model), model.get_layer("dropout")
+
+    def draw_mask(seed):
+        keras_compat.reseed_generators(generators, keras.ops.array(seed, "int32"))
+        return to_numpy(dropout(np.ones(64), training=True)).tolist()
+
+    assert draw_mask(1) == draw_mask(1) != draw_mask(2)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="these wrap Keras's torch backend")
+def test_use_cpu_generators_ignores_the_default_device(monkeypatch):
+    from keras.src.backend.torch import random
+
+    assert keras_compat.get_default_torch_device() == keras.ops.ones(()).device.type
+    monkeypatch.setattr(random, "torch_seed_generator", lambda seed: random.get_device())
+    keras_compat.use_cpu_generators()
+    with keras.device("xla"):
+        assert random.torch_seed_generator(0) == "cpu"
+
+
+def test_get_state_weights_omits_frozen_and_int8_weights():
+    dense, norm = keras.layers.Dense(2), keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((3,)), dense, norm])
+    dense.quantize("int8")
+    model.trainable = False
+    names = [weight.name for weight in keras_compat.get_state_weights(model)]
+    assert names == ["moving_mean", "moving_variance"]
+
+
 def test_get_loss_weights_returns_compile_argument(model):
     assert keras_compat.get_loss_weights(model) is None
     model.compile("sgd", "mse", loss_weights=[0.25])
@@ -166,8 +196,11 @@ def test_confirm_overwrite_asks_on_the_terminal(answer, monkeypatch):
 
 
 @pytest.mark.one_backend
-def test_every_wrapper_has_a_test():
+def test_every_wrapper_has_a_test_and_no_other_module_imports_private_keras():
     path = Path(keras_compat.__file__)
     names = [x.name for x in ast.parse(path.read_text()).body if isinstance(x, ast.FunctionDef)]
     tests = Path(__file__).read_text()
     assert [name for name in names if f"keras_compat.{name}(" not in tests] == []
+    sources = [x for x in path.parents[1].rglob("*.py") if "from keras.src" in x.read_text()]
+    # `utils/imports.py` runs while Keras is imported, and may not depend on `backends`.
+    assert {source.name for source in sources} == {path.name, "imports.py"}

@@ -94,7 +94,7 @@ def test_sizes_are_counted_from_the_weights():
     assert architecture.parameters == backbone.count_params()
     assert architecture.scaling_parameters == default.scaling_parameters + added_kernels
     assert architecture.flops_per_token == default.flops_per_token + 6 * added_kernels
-    assert backbone.is_untrained()
+    assert backbone.is_untrained() and backbone.supports_kv_cache
 
 
 @pytest.mark.one_backend
@@ -148,6 +148,17 @@ def create_unbuilt_norm(self, name):
     self.norm = keras.layers.LayerNormalization(name=name)
 
 
+def add_small_sequence_mean(self, inputs, linear):
+    """The output projection starts at zero, and so hides the leak in a new model."""
+    inputs = inputs + 0.01 * keras.ops.mean(inputs, axis=1, keepdims=True)
+    return kn.NanochatDecoder.apply_mlp(self, inputs, linear)
+
+
+def shift_tokens(self, inputs, linear):
+    previous = keras.ops.pad(inputs, [(0, 0), (1, 0), (0, 0)])[:, :-1]
+    return kn.NanochatDecoder.apply_mlp(self, inputs + previous, linear)
+
+
 class AttentionWithoutCache(kn.NanochatAttention):
     def call(self, inputs, rotary, value_embedding, attend, linear):
         return keras.ops.cumsum(inputs, axis=1)
@@ -161,13 +172,26 @@ class AttentionWithoutCache(kn.NanochatAttention):
         ({"build_mlp": build_dense_layers_with_one_name}, "2 weights have the path .*/projection"),
         ({"build_norm": create_unbuilt_norm}, "is not built"),
         ({"apply_mlp": lambda self, x, _: self.feedforward_input(x)}, r"Use `linear\(dense, x\)`"),
-        ({"attention_cls": AttentionWithoutCache}, "called `attend` 0 times"),
+        ({"apply_mlp": lambda self, x, _: keras.ops.roll(x, -1, 1)}, "reads future tokens"),
+        ({"apply_mlp": add_small_sequence_mean}, "reads future tokens"),
     ],
 )
 def test_layers_that_would_give_wrong_results_are_rejected(members, message):
     with pytest.raises(ValueError, match=message):
-        lm = kn.NanochatCausalLM(define_backbone(**members)(500, 1, 2, 48))
-        lm.call_with_cache(np.array([[1, 2]]), lm.allocate_cache(1, 2), 0)
+        define_backbone(**members)(500, 1, 2, 48)
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"apply_mlp": shift_tokens}, "differs from its forward pass"),
+        ({"attention_cls": AttentionWithoutCache}, "called `attend` 0 times"),
+    ],
+)
+def test_mixing_outside_attend_disables_the_kv_cache(members, message, capsys):
+    assert not define_backbone(**members)(500, 1, 2, 48).supports_kv_cache
+    log = capsys.readouterr().err
+    assert message in log and "decodes without the cache" in log
 
 
 @pytest.mark.one_backend
@@ -206,25 +230,3 @@ def test_int8_and_lora_apply_to_a_custom_dense_named_gate():
 def test_invalid_class_reference_is_explained(reference, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         user_code.import_class(reference, kn.NanochatBackbone)
-
-
-@pytest.mark.one_backend
-def test_code_fingerprint_changes_with_code_but_not_with_comments():
-    source = """
-GAIN = 2
-def activate(x):
-    return x + 1
-class Decoder:
-    def apply(self, x):
-        return GAIN * activate(x)
-class Backbone:
-    decoder_cls = Decoder
-"""
-
-    def compute_fingerprint(old="", new=""):
-        exec(source.replace(old, new), namespace := {"__name__": "user_file"})
-        return user_code.compute_code_fingerprint(namespace["Backbone"])
-
-    assert compute_fingerprint("class D", "# A comment.\nclass D") == compute_fingerprint()
-    for change in (("= 2", "= 3"), ("x + 1", "x - 1"), ("GAIN *", "GAIN +")):
-        assert compute_fingerprint(*change) != compute_fingerprint()

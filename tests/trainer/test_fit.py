@@ -50,7 +50,7 @@ def test_default_fit_converges_and_second_fit_fine_tunes(capsys):
     texts = generate_stories(400)
     validation_data = generate_stories(40, seed=1)
     history = lm.fit(
-        texts, batch_size=8, epochs=2, validation_data=validation_data, verbose=0
+        texts, batch_size=8, epochs=2, validation_data=validation_data, verbose=None
     ).history
     precision = "bfloat16" if backends.devices.get_device_info().has_bfloat16 else "float32"
     assert f"Training in {precision}" in capsys.readouterr().err
@@ -185,6 +185,25 @@ def test_sigint_preserves_weights():
         lm.fit(generate_token_ids(20, 33), batch_size=2, callbacks=[callback], verbose=0)
     assert int(lm.optimizer.iterations) == 3
     assert all(np.isfinite(weight).all() for weight in lm.get_weights())
+
+
+def test_callback_freezes_and_unfreezes_a_layer_silently(capfd, caplog):
+    lm, ids, snapshots = build_lm(), generate_token_ids(2, 33), []
+    layer = lm.backbone.transformer_layers[0]
+
+    def toggle_trainable(batch, logs):
+        layer.trainable = not layer.trainable
+        snapshots.append(np.concatenate([x.ravel() for x in layer.get_weights()]))
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=toggle_trainable)
+    lm.compile(keras.optimizers.SGD(0.1, use_ema=True))
+    lm.fit([ids], steps_per_epoch=3, callbacks=[callback], verbose=0)
+    assert [np.array_equal(*pair) for pair in itertools.pairwise(snapshots)] == [True, False]
+    lm.compile("sgd")  # Its slots will not cover the frozen layer.
+    with pytest.raises(ValueError, match="became trainable after the optimizer was built"):
+        lm.fit([ids], steps_per_epoch=3, callbacks=[callback], verbose=0)
+    assert np.isfinite(lm.predict(["Tom"], verbose=0)).all()
+    assert capfd.readouterr() == ("", "") and not caplog.records
 
 
 def test_data_error_is_raised_after_the_callbacks_get_every_step():

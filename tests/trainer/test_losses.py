@@ -159,11 +159,6 @@ def test_features_that_the_step_would_ignore_are_rejected(lm, monkeypatch):
     monkeypatch.setattr(type(lm), "compute_loss", lambda *args, **kwargs: 0.0)
     with pytest.raises(ValueError, match="overrides `compute_loss`"):
         lm.evaluate(generate_token_ids(2, 9), verbose=0)
-    monkeypatch.undo()
-    other_lm = build_tiny_lm(trained=False, num_layers=1)
-    other_lm.backbone.transformer_layers[0]._layers.append(keras.layers.Dropout(0.1, name="drop"))
-    with pytest.raises(ValueError, match="'drop' draws random numbers"):
-        other_lm.fit(generate_token_ids(2, 9))
 
 
 @jax_only

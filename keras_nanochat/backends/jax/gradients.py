@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import keras
-from jax.sharding import PartitionSpec
 
 from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
 from keras_nanochat.backends.jax import sharding
 from keras_nanochat.backends.jax.embedding_exchange import EmbeddingExchange
 from keras_nanochat.config.execution import ExecutionPlan
+from keras_nanochat.utils.logging import log_once
 
 
 def checkpoint_activations(function: Function) -> Function:
@@ -38,24 +38,38 @@ def accumulate_gradients(
     plan: ExecutionPlan,
     call_region: CallRegion = call_directly,
     has_outputs: bool = False,
+    state: Variables = (),
 ) -> tuple[Tensor, list[Tensor]]:
-    axis, has_replicas = sharding.get_batch_axis(), sharding.get_replica_count() > 1
+    axis, replica_count = sharding.get_batch_axis(), sharding.get_replica_count()
+    micro_batch_size = plan.micro_batch_size
+    if replica_count > 1 and (paths := [v.path for v in state if v.aggregation == "none"]):
+        # As in Keras, the layers then see the sequences of all replicas, and XLA partitions them.
+        log_once(f'The step is slower because {paths[0]} has no aggregation="mean" or "sum".')
+        axis, replica_count, micro_batch_size = None, 1, micro_batch_size * replica_count
     shardings = {v.path: WeightSharding(v, axis) for v in weights}
     table_paths, trainable_paths = [v.path for v in embedding_tables], [v.path for v in trainable]
+    has_replicas = replica_count > 1
     sharded_paths = [p for p in table_paths if has_replicas and shardings[p].dimension is not None]
     exchanged_paths = [
         p for p in sharded_paths if shardings[p].dimension and not plan.gather_tables
     ]
     local_table_paths = [path for path in table_paths if path not in exchanged_paths]
 
-    def compute_loss(trainable_values: dict, frozen_values: dict, micro_batch: list) -> tuple:
+    def compute_loss(
+        trainable_values: dict, frozen_values: dict, state_values: list, micro_batch: list
+    ) -> tuple:
         values = frozen_values | trainable_values
         with keras.StatelessScope(collect_losses=True) as scope:
             for variable in weights:
                 if variable.path not in table_paths:
                     scope.add_update((variable, values[variable.path]))
+            for update in zip(state, state_values, strict=True):
+                scope.add_update(update)
             result = loss([values[path] for path in table_paths], *micro_batch)
-        return result if has_outputs else (result, None)
+            value, outputs = result if has_outputs else (result, None)
+            return value, (outputs, [variable.value for variable in state])
+
+    differentiate_loss = jax.value_and_grad(compute_loss, has_aux=True)
 
     def gather_weight(path: str, shard: Tensor) -> Tensor:
         """Casts a matrix before the all-gather. Scalars keep their precision."""
@@ -68,8 +82,10 @@ def accumulate_gradients(
         gradient = gradient.astype(jnp.float32)
         return total.at[token_ids].add(gradient) if path in table_paths else total + gradient
 
-    def run_replica(shards: dict[str, Tensor], batch: Sequence[Tensor]) -> tuple:
-        micro_batches = [x.reshape(-1, plan.micro_batch_size, *x.shape[1:]) for x in batch]
+    def run_replica(
+        shards: dict[str, Tensor], initial_state: list, batch: Sequence[Tensor]
+    ) -> tuple:
+        micro_batches = [x.reshape(-1, micro_batch_size, *x.shape[1:]) for x in batch]
         # A sharded matrix is gathered once a step, and its gradient is scattered once.
         gathered = {p: gather_weight(p, x) for p, x in shards.items() if p not in exchanged_paths}
         exchange = all_token_ids = None
@@ -78,45 +94,52 @@ def accumulate_gradients(
             all_token_ids = jax.lax.all_gather(micro_batches[0], axis, axis=1)
 
         def add_micro_batch(carry: tuple, inputs: tuple) -> tuple[tuple, Tensor]:
-            (total, sums, table_sums), (micro_batch, all_token_ids) = carry, inputs
+            (total, sums, table_sums, state_values), (micro_batch, all_token_ids) = carry, inputs
             token_ids = micro_batch[0]
             values = dict(gathered)
             values |= {p: gathered[p][token_ids].astype(plan.dtype) for p in local_table_paths}
             values |= exchange.gather_embeddings(all_token_ids) if exchange else {}
             trainable_values = {path: values.pop(path) for path in trainable_paths}
-            (value, outputs), gradients = jax.value_and_grad(compute_loss, has_aux=True)(
-                trainable_values, values, micro_batch
+            (value, (outputs, state_values)), gradients = differentiate_loss(
+                trainable_values, values, state_values, micro_batch
             )
             sums = {p: add_gradient(p, x, token_ids, gradients[p]) for p, x in sums.items()}
             if exchange:
                 table_sums = exchange.add_gradients(table_sums, all_token_ids, gradients)
-            return (total + value, sums, table_sums), outputs
+            return (total + value, sums, table_sums, state_values), outputs
 
         sums = {
             p: jnp.zeros(x.shape, "float32") for p, x in gathered.items() if p in trainable_paths
         }
-        carry = jnp.float32(0), sums, exchange and exchange.create_accumulator()
+        carry = jnp.float32(0), sums, exchange and exchange.create_accumulator(), initial_state
         carry, outputs = jax.lax.scan(add_micro_batch, carry, (micro_batches, all_token_ids))
-        total, sums, table_sums = carry
+        total, sums, table_sums, state_values = carry
         outputs = outputs.reshape(-1, *outputs.shape[2:]) if has_outputs else None
         if axis is None:
-            return total, sums, outputs
+            return total, sums, state_values, outputs
         sums = {path: shardings[path].reduce_gradient(x) for path, x in sums.items()}
         sums |= exchange.split_accumulator(table_sums) if exchange else {}
-        return jax.lax.psum(total, axis), sums, outputs
+        for index, (variable, initial) in enumerate(zip(state, initial_state, strict=True)):
+            reduce = jax.lax.psum if variable.aggregation == "sum" else jax.lax.pmean
+            change = reduce(state_values[index] - initial, axis)
+            state_values[index] = initial + change.astype(initial.dtype)
+        return jax.lax.psum(total, axis), sums, state_values, outputs
 
     run = run_replica
-    if (mesh := sharding.get_mesh()) is not None:
+    if axis is not None and (mesh := sharding.get_mesh()) is not None:
         gradient_specs = {path: shardings[path].gradient_spec for path in trainable_paths}
         run = jax.shard_map(
             run_replica,
             mesh=mesh,
-            in_specs=({path: x.spec for path, x in shardings.items()}, PartitionSpec(axis)),
-            out_specs=(PartitionSpec(), gradient_specs, PartitionSpec(axis)),
+            in_specs=({path: x.spec for path, x in shardings.items()}, jax.P(), jax.P(axis)),
+            out_specs=(jax.P(), gradient_specs, jax.P(), jax.P(axis)),
             axis_names={name for name, size in mesh.shape.items() if name == axis or size == 1},
             check_vma=False,
         )
-    total, gradients, outputs = run({v.path: v.value for v in weights}, list(batch))
+    shards, initial_state = {v.path: v.value for v in weights}, [v.value for v in state]
+    total, gradients, state_values, outputs = run(shards, initial_state, list(batch))
+    for variable, value in zip(state, state_values, strict=True):
+        variable.assign(value)
     return (total, outputs) if has_outputs else total, [gradients[path] for path in trainable_paths]
 
 
@@ -129,9 +152,9 @@ class WeightSharding:
         gradient_axes = sharding.get_state_axes(variable)
         self.gradient_dimension, self.gradient_spec = self._find_dimension(gradient_axes)
 
-    def _find_dimension(self, axes: sharding.Axes) -> tuple[int | None, PartitionSpec]:
+    def _find_dimension(self, axes: sharding.Axes) -> tuple[int | None, jax.P]:
         dimension = axes.index(self.axis) if self.axis and self.axis in axes else None
-        return dimension, PartitionSpec(*(name if name == self.axis else None for name in axes))
+        return dimension, jax.P(*(name if name == self.axis else None for name in axes))
 
     def gather_weight(self, shard: Tensor) -> Tensor:
         """Returns the weight without its sharding along the batch axis."""

@@ -44,10 +44,10 @@ def is_on_current_mesh(variable: keras.Variable) -> bool:
 
 def get_state_axes(variable: keras.Variable) -> Axes:
     """Returns the axes of a weight's gradient and optimizer slots, which are not replicated."""
-    axes = list(get_weight_axes(variable))
-    if len(axes) == 2 and get_batch_axis() not in axes and min(variable.shape) > MAX_UNSHARDED_DIM:
-        for dimension, size in enumerate(variable.shape):
-            if axes[dimension] is None and size % get_replica_count() == 0:
+    axes, shape = list(get_weight_axes(variable)), variable.shape
+    if len(axes) > 1 and get_batch_axis() not in axes and min(shape[-2:]) > MAX_UNSHARDED_DIM:
+        for dimension in (-2, -1):
+            if axes[dimension] is None and shape[dimension] % get_replica_count() == 0:
                 axes[dimension] = get_batch_axis()
                 break
     return tuple(axes)
@@ -66,7 +66,7 @@ def map_matrices(
     mesh = get_mesh()
     if mesh is None:
         return function(matrices, state)
-    axes, matrix_count = get_state_axes(variable), len(matrices)
+    axes, matrix_count = get_state_axes(variable)[-2:], len(matrices)
     names = [name for name in mesh.axis_names if mesh.shape[name] > 1]
 
     def run_on_device(matrices: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,6 +48,7 @@ def accumulate_gradients(
     plan: ExecutionPlan,
     call_region: CallRegion = call_directly,
     has_outputs: bool = False,
+    state: Variables = (),
 ) -> tuple[Tensor, list[Tensor]]:
     dtype, all_token_ids = getattr(torch, plan.dtype), batch[0]
     batch = sharding.slice_batch(batch)
@@ -55,6 +56,7 @@ def accumulate_gradients(
     dense_weights = [v for v in weights if v.path not in table_values]
     sums: dict[str, Tensor] = {}
     outputs: list[Tensor] = []
+    state_values = [variable.value.detach() for variable in state]
 
     def gather_embeddings(table: Tensor, token_ids: Tensor) -> Tensor:
         return table[token_ids].to(dtype)
@@ -75,7 +77,10 @@ def accumulate_gradients(
         with keras.StatelessScope(collect_losses=True) as scope, torch.set_grad_enabled(bool(sums)):
             for variable in dense_weights:
                 scope.add_update((variable, values[variable.path]))
+            for update in zip(state, state_values, strict=True):
+                scope.add_update(update)
             value = loss([values[path] for path in table_values], *micro_batch)
+            state_values[:] = [variable.value.detach() for variable in state]
             if has_outputs:
                 outputs.append(value[1].detach())
                 value = value[0]
@@ -104,6 +109,12 @@ def accumulate_gradients(
         raise common.StepMemoryError("does not fit a device's memory") from error
     total_loss = sum(losses[1:], losses[0])
     sharding.sum_over_replicas([total_loss, *sums.values()])
+    for variable, value in zip(state, state_values, strict=True):
+        if (replica_count := sharding.get_replica_count()) > 1 and value.dtype != torch.bool:
+            sharding.sum_over_replicas([change := value - variable.value])
+            change = change if variable.aggregation == "sum" else change / replica_count
+            value = variable.value + change.to(value.dtype)
+        variable.assign(value)
     if not has_outputs:
         return total_loss, list(sums.values())
     all_outputs = outputs[0].new_zeros((len(all_token_ids), *outputs[0].shape[1:]))

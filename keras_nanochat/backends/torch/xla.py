@@ -15,13 +15,12 @@ from typing import Any
 import keras
 import numpy as np
 import torch
-from keras.src.backend.torch import random
-from keras.src.backend.torch.ops import core
 from torch.utils import _pytree as pytree
 
+from keras_nanochat.backends import keras_compat
 from keras_nanochat.backends.common import DeviceInfo, Function, Tensor, cpu_has_bfloat16
 
-DEVICE_TYPE = core.DEFAULT_DEVICE.partition(":")[0]
+DEVICE_TYPE = keras_compat.get_default_torch_device().partition(":")[0]
 
 
 def is_active() -> bool:
@@ -46,14 +45,7 @@ def register_device() -> None:
     with warnings.catch_warnings():  # The conflict is over the TPU, which TensorFlow never opens.
         warnings.filterwarnings("ignore", "`tensorflow` can conflict")
         importlib.import_module("torch_xla")
-    # Keras seeds a `torch.Generator` on its device, and torch_xla only accepts those of the CPU.
-    create_generator = random.torch_seed_generator
-
-    def create_cpu_generator(seed: object) -> torch.Generator | None:
-        with keras.device("meta" if core.get_device() == "meta" else "cpu"):
-            return create_generator(seed)
-
-    random.torch_seed_generator = create_cpu_generator
+    keras_compat.use_cpu_generators()  # torch_xla accepts no other `torch.Generator`.
 
 
 @functools.cache

@@ -4,20 +4,30 @@ import collections
 import functools
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator, Mapping
-from typing import NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import keras
+import numpy as np
 
-from keras_nanochat.backends import keras_compat
+from keras_nanochat import backends
+from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.config.architecture import Architecture
+from keras_nanochat.model import kv_cache
 from keras_nanochat.model.base import BaseBackbone
+from keras_nanochat.model.ops import cast_to_float32, gather_embeddings
 from keras_nanochat.utils.code_hash import PYTHON_TAG, compute_code_hash
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 BASE_CLASS_NAME = "keras_nanochat>NanochatBackbone"
+KERNEL_STACK_PATH = re.compile(r"transformer_layer_\d+/(?!.*conv).*(expert|kernel$)")
+# An odd chunk size splits every aligned block of positions that a layer might pool.
+CHECK_LENGTH, CHUNK_SIZE, CHECK_ID_COUNT = 63, 7, 64
+# Relative errors. Accelerators round the operands of a float32 matmul.
+FLOAT32_TOLERANCE, ROUNDED_TOLERANCE = 1e-4, 2e-2
 
 
 def _reject_direct_call(path: str, *args: object, **kwargs: object) -> NoReturn:
@@ -58,14 +68,102 @@ def check_custom_layers(backbone: BaseBackbone) -> None:
                 )
 
 
+def check_position_mixing(backbone: BaseBackbone) -> None:
+    """Rejects a model that reads future tokens, and tests whether the KV cache reproduces it.
+
+    The check uses random weights, because zero projections would hide what a layer computes.
+    """
+    architecture, rng, dtype = (
+        backbone.architecture,
+        np.random.default_rng(0),
+        backbone.compute_dtype,
+    )
+    weights, values = zip(*_draw_weights(backbone, rng), strict=True)
+
+    @backends.jit.jit_function
+    def run_backbone(values: tuple, ids: Tensor, cache: Any, starts: Tensor) -> tuple:
+        with keras.StatelessScope() as scope:
+            for update in zip(weights, values, strict=True):
+                scope.add_update(update)
+            if cache is not None:
+                hidden, cache = backbone.compute_cached_hidden_states(ids, cache, starts)
+            else:
+                embeddings = [gather_embeddings(x, ids, dtype) for x in backbone.embedding_tables]
+                hidden = backbone.compute_hidden_states(embeddings, token_ids=ids)
+        return backends.jit.replicate_array(cast_to_float32(hidden)), cache
+
+    def compute_error(actual: Tensor, expected: Tensor) -> float:
+        actual, expected = map(keras.ops.convert_to_numpy, (actual, expected))
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
+    length = min(CHECK_LENGTH, architecture.max_sequence_length)
+    id_count = min(CHECK_ID_COUNT, architecture.vocabulary_size)
+    ids = rng.integers(id_count, size=(1, length), dtype="int32")
+    expected = run_backbone(values, ids, None, None)[0]
+    for split in range(1, length, 3 * CHUNK_SIZE):
+        other_ids = np.concatenate([ids[:, :split], (ids[:, split:] + 1) % id_count], axis=1)
+        hidden = run_backbone(values, other_ids, None, None)[0]
+        if compute_error(hidden[:, :split], expected[:, :split]) > FLOAT32_TOLERANCE:
+            raise ValueError(
+                f"{type(backbone).__name__} reads future tokens: its outputs before position "
+                f"{split} change with the tokens from there on. Make each layer causal."
+            )
+    try:
+        sizes = kv_cache.compute_buffer_sizes(architecture, length)
+        cache, chunks = kv_cache.allocate_cache(architecture, 1, sizes, dtype), []
+        for start in range(0, length, CHUNK_SIZE):
+            chunk_ids, starts = ids[:, start : start + CHUNK_SIZE], np.array([start], "int32")
+            hidden, cache = run_backbone(values, chunk_ids, cache, starts)
+            chunks.append(hidden)
+        error = compute_error(keras.ops.concatenate(chunks, axis=1), expected)
+        reason = f"differs from its forward pass by {error:.1e}"
+    except Exception as exception:  # A custom layer may fail in any way.
+        error, reason = math.inf, f"fails ({str(exception).strip()[:200]})"
+    is_float32 = dtype == "float32" and backends.devices.get_device_info().platform == "cpu"
+    backbone.supports_kv_cache = error <= (FLOAT32_TOLERANCE if is_float32 else ROUNDED_TOLERANCE)
+    if not backbone.supports_kv_cache:
+        logger.warning(
+            f"With the KV cache, {type(backbone).__name__} {reason}, so it decodes without the "
+            "cache, more slowly. To use the cache, mix positions only through one `attend` call."
+        )
+
+
+def _draw_weights(backbone: BaseBackbone, rng: np.random.Generator) -> Iterator[tuple]:
+    """Yields `(weight, random value)`, without the head and most of the tables' rows."""
+    state_paths = {weight.path for weight in keras_compat.get_state_weights(backbone)}
+    table_paths = {table.embeddings.path for table in backbone.embedding_tables}
+    for weight in backbone.weights:
+        shape = (CHECK_ID_COUNT, weight.shape[1]) if weight.path in table_paths else weight.shape
+        if weight.path in state_paths:
+            yield weight, weight.value
+        elif len(shape) < 2:
+            yield weight, keras.ops.array(rng.uniform(0.5, 1.5, shape), weight.dtype)
+        elif "exit/head/" not in weight.path:
+            yield weight, keras.ops.array(rng.normal(0, shape[-2] ** -0.5, shape), weight.dtype)
+
+
 def measure_architecture(backbone: BaseBackbone) -> Architecture:
     """Returns the backbone's architecture, with sizes counted from its weights.
 
-    FLOPs assume that each token is multiplied once by each kernel of the transformer layers.
+    A kernel's parameter costs 6 FLOPs per token, unless its layer sets `flops_per_token`.
     """
-    weights = [weight for layer in backbone.transformer_layers for weight in layer.weights]
-    kernel_parameters = sum(math.prod(x.shape) for x in weights if x.name == "kernel")
-    return backbone.architecture.with_measured_sizes(backbone.count_params(), kernel_parameters)
+
+    def count_kernel_parameters(layer: keras.Layer) -> int:
+        kernels = (
+            x for x in layer.weights if x.name == "kernel" or is_kernel_stack(x.path, x.shape)
+        )
+        return sum(math.prod(kernel.shape) for kernel in kernels)
+
+    layers = [x for x in keras_compat.flatten_layers(backbone) if hasattr(x, "flops_per_token")]
+    added_flops = sum(x.flops_per_token - 6 * count_kernel_parameters(x) for x in layers)
+    kernel_parameters = sum(map(count_kernel_parameters, backbone.transformer_layers))
+    sizes = backbone.count_params(), kernel_parameters, added_flops
+    return backbone.architecture.with_measured_sizes(*sizes)
+
+
+def is_kernel_stack(path: str, shape: Sequence[int]) -> bool:
+    """Returns whether a weight is a stack of kernels, `[experts, in, out]`."""
+    return len(shape) == 3 and min(shape[1:]) > 1 and bool(KERNEL_STACK_PATH.search(path))
 
 
 def _iterate_subclasses[T](cls: type[T]) -> Iterator[type[T]]:
