@@ -14,9 +14,10 @@ from keras_nanochat import backends
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS
 from keras_nanochat.config.execution import ExecutionOptions, ExecutionPlan
-from keras_nanochat.config.recipe import Recipe
+from keras_nanochat.config.recipe import Recipe, get_named_defaults
 from keras_nanochat.data.input_checks import complete_model_inputs
 from keras_nanochat.exporters.transformers import export_transformers
+from keras_nanochat.formats.keras_preset import UntrainedPreset
 from keras_nanochat.formats.resolve import resolve_preset
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.generation import keras_hub_api
@@ -95,7 +96,8 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     ) -> None:
         self.backbone = backbone
         self.preprocessor = preprocessor
-        recipe = {"recipe": recipe} if isinstance(recipe, str) else recipe
+        if isinstance(recipe, str):
+            recipe = Recipe.from_name(recipe, backbone.architecture.num_layers)
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**(recipe or {}))
         self.is_chat_model = is_chat_model
         self.runner_cache = ModelRunnerCache()
@@ -116,6 +118,10 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
         """Loads a model. See `keras_nanochat.from_preset` for the arguments."""
         source = resolve_preset(preset, step)
         overrides = {k: kwargs.pop(k) for k in ("dtype", *ARCHITECTURE_FIELDS) if k in kwargs}
+        if isinstance(source, UntrainedPreset) and isinstance(name := kwargs.get("recipe"), str):
+            depth = overrides.get("num_layers", source.read_architecture().num_layers)
+            defaults = get_named_defaults(name, depth)
+            overrides = {k: defaults[k] for k in ARCHITECTURE_FIELDS if k in defaults} | overrides
         if "preprocessor" not in kwargs:
             context_length = overrides.get("max_sequence_length")
             kwargs["preprocessor"] = cls.preprocessor_cls.from_source(source, context_length)

@@ -139,7 +139,6 @@ def test_lm_parameters_have_a_type_that_mypy_checks():
         f"{path.relative_to(ROOT)}: {function.name}"
         for package in ("trainer", "generation", "exporters")
         for path in (ROOT / package).rglob("*.py")
-        if path.name != "rollouts.py"
         for function in ast.walk(ast.parse(path.read_text()))
         if isinstance(function, ast.FunctionDef) and function.name != "on_fit_begin"
         for x in function.args.args

@@ -189,9 +189,8 @@ def test_layers_that_would_give_wrong_results_are_rejected(members, message):
     ],
 )
 def test_mixing_outside_attend_disables_the_kv_cache(members, message, capsys):
-    assert not define_backbone(**members)(500, 1, 2, 48).supports_kv_cache
-    log = capsys.readouterr().err
-    assert message in log and "decodes without the cache" in log
+    backbone, log = define_backbone(**members)(500, 1, 2, 48), capsys.readouterr().err
+    assert not backbone.supports_kv_cache and message in log and "decodes without the cache" in log
 
 
 @pytest.mark.one_backend

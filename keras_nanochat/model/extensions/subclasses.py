@@ -73,11 +73,8 @@ def check_position_mixing(backbone: BaseBackbone) -> None:
 
     The check uses random weights, because zero projections would hide what a layer computes.
     """
-    architecture, rng, dtype = (
-        backbone.architecture,
-        np.random.default_rng(0),
-        backbone.compute_dtype,
-    )
+    architecture, dtype = backbone.architecture, backbone.compute_dtype
+    rng = np.random.default_rng(0)
     weights, values = zip(*_draw_weights(backbone, rng), strict=True)
 
     @backends.jit.jit_function
@@ -149,10 +146,9 @@ def measure_architecture(backbone: BaseBackbone) -> Architecture:
     """
 
     def count_kernel_parameters(layer: keras.Layer) -> int:
-        kernels = (
-            x for x in layer.weights if x.name == "kernel" or is_kernel_stack(x.path, x.shape)
-        )
-        return sum(math.prod(kernel.shape) for kernel in kernels)
+        shapes = {weight.path: weight.shape for weight in layer.weights}
+        paths = [x for x in shapes if x.endswith("/kernel") or is_kernel_stack(x, shapes[x])]
+        return sum(math.prod(shapes[path]) for path in paths)
 
     layers = [x for x in keras_compat.flatten_layers(backbone) if hasattr(x, "flops_per_token")]
     added_flops = sum(x.flops_per_token - 6 * count_kernel_parameters(x) for x in layers)
