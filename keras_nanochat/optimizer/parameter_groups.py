@@ -95,13 +95,10 @@ def find_parameter_group(
     for group in (*custom_groups, *DEFAULT_GROUPS):
         if not group.matches_path(path):
             continue
-        if (
-            group.algorithm == "adamw"
-            or len(shape) == 2
-            or (len(shape) == 3 and group in custom_groups)
-        ):
+        is_custom = group in custom_groups
+        if group.algorithm == "adamw" or len(shape) == 2 or (is_custom and len(shape) == 3):
             return group
-        if group in custom_groups:
+        if is_custom:
             raise ValueError(
                 f"The Muon group with pattern={group.pattern!r} matches {path!r} of shape "
                 f"{tuple(shape)}. Muon takes only 2-D and 3-D kernels: use a more specific pattern."

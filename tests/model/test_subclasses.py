@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import (
     TOY_FLAGS,
+    assert_greedy,
     assert_same_weights,
     build_inputs,
     build_tiny_lm,
@@ -191,6 +192,12 @@ def test_layers_that_would_give_wrong_results_are_rejected(members, message):
 def test_mixing_outside_attend_disables_the_kv_cache(members, message, capsys):
     backbone, log = define_backbone(**members)(500, 1, 2, 48), capsys.readouterr().err
     assert not backbone.supports_kv_cache and message in log and "decodes without the cache" in log
+    if "apply_mlp" in members:
+        rng = np.random.default_rng(0)
+        backbone.set_weights([rng.normal(0, 0.3, x.shape) for x in backbone.weights])
+        lm = kn.NanochatCausalLM(backbone)
+        (tokens,) = kn.Engine(lm).generate([[1, 2, 3]], 8, temperature=0, stop_token_ids=None)
+        assert_greedy(lm, [1, 2, 3], tokens)
 
 
 @pytest.mark.one_backend
