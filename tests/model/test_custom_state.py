@@ -167,4 +167,5 @@ def test_mixture_on_a_mesh_takes_the_step_of_one_device():
 
     expected = train_model(16)
     kn.distribute()
+    assert keras.distribution.distribution() is not None
     assert np.linalg.norm(train_model(2) - expected) < 0.01 * np.linalg.norm(expected)
