@@ -91,15 +91,16 @@ def rl(
     skipped = SkippedRecords(settings.skip_invalid)
     with open_run(settings, out, start_time) as run:
         needs_validation = validation_problems is None and settings.eval_every > 0
+        source = problems if is_source(problems) else data
+        path = None if source is None else resolve_source(source)
+        splits = run.restore_splits(path)
         if problems is not None:
-            problem_set = load_prompts(problems, needs_validation, skipped)
+            problem_set = load_prompts(path or problems, needs_validation, skipped, splits)
         else:
             # A stored run keeps its holdout, or its lack of one, whatever `eval_every` is now.
-            stored_splits = None if data is None else run.read_splits()
-            if stored_splits and not stored_splits["validation"]:
-                needs_validation = bool(stored_splits["holdout"])
-            path = None if data is None else resolve_source(data)
-            problem_set = load_problems(path, needs_validation, skipped)
+            if path and (stored := run.read_splits()) and not stored["validation"]:
+                needs_validation = bool(stored["holdout"])
+            problem_set = load_problems(path, needs_validation, skipped, splits)
         if validation_problems is not None:
             validation = load_validation_problems(validation_problems, reward is None, skipped)
             problem_set = problem_set._replace(validation=validation)

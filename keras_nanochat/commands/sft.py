@@ -71,7 +71,7 @@ def sft(
     with open_run(settings, out, start_time) as run:
         lm = model_loading.load_for_training(model, settings.model_step)
         length = settings.max_seq_len or model_loading.get_sequence_length(lm)
-        loader = SFTDataLoader(lm.tokenizer, settings, length, run.read_splits())
+        loader = SFTDataLoader(lm.tokenizer, settings, length, run)
         sft_data = loader.load_data(**sources)
         dataset = _build_dataset(lm, sft_data.training, length, settings)
         steps = settings.compute_total_steps(dataset.steps_per_epoch)

@@ -1,7 +1,7 @@
 """Loads the training and validation conversations of `sft`."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -16,6 +16,7 @@ from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve
 from keras_nanochat.data.discovery.splits import DataSplits, select_holdout_indices
 from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks.tasks import find_task_files, load_task_files, read_task
+from keras_nanochat.run_store.directory import RunDirectory
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.logging import logger
 
@@ -34,22 +35,17 @@ class SFTData(NamedTuple):
 
 
 class SFTDataLoader:
-    """Reads and tokenizes a run's conversations, and counts the records that it skips.
-
-    Args:
-        stored_splits: The `splits.json` of the run that is resumed, if any.
-    """
+    """Reads and tokenizes conversations, in the splits that `run` has stored if it resumes."""
 
     def __init__(
         self,
         tokenizer: NanochatTokenizer,
         settings: SFTSettings,
         sequence_length: int,
-        stored_splits: Mapping | None = None,
+        run: RunDirectory | None = None,
     ) -> None:
         self.tokenizer, self.settings, self.sequence_length = tokenizer, settings, sequence_length
-        self.stored_splits = stored_splits
-        self.skipped = SkippedRecords(settings.skip_invalid)
+        self.run, self.skipped = run, SkippedRecords(settings.skip_invalid)
 
     def load_data(
         self,
@@ -62,7 +58,12 @@ class SFTDataLoader:
         path, validation_path = (
             resolve_source(x) if is_source(x) else None for x in (data, val_data)
         )
-        splits = conversation_files.find_conversation_splits(path, validation_path)
+        stored = self.run and self.run.restore_splits(path)
+        splits = conversation_files.find_conversation_splits(
+            None if stored else path, validation_path
+        )
+        if stored:
+            splits = dataclasses.replace(stored, validation=splits.validation or stored.validation)
         if val_data is not None and validation_path is None:
             excluded = sorted({*splits.excluded, *splits.validation} - {*splits.test})
             splits = dataclasses.replace(
@@ -99,8 +100,8 @@ class SFTDataLoader:
         """Holds out conversations if validation needs them, or if the resumed run did."""
         training, holdout = self._split_records(data.training)
         is_held_out = self.settings.eval_every > 0 and not has_validation
-        if self.stored_splits:
-            is_held_out = bool(self.stored_splits["holdout"])
+        if stored_splits := self.run and self.run.read_splits():
+            is_held_out = bool(stored_splits["holdout"])
         if not (is_held_out and holdout):
             return data
         description = f"{len(holdout):,} of {len(data.training):,} conversations"
