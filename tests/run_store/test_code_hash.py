@@ -24,6 +24,9 @@ SOURCES = {
     "partial": "value = functools.partial(lambda x, scale: scale * x, scale=N)",
     "nested_global": "SCALE = N\ndef value(xs): return map(lambda x: SCALE * x, xs)",
     "cached": "@functools.cache\ndef get(): return N\ndef value(): return get()",
+    "operator": "value = eval('lambda x: x + 1' if N == 1 else 'lambda x: x - 1')",
+    "helper_class": "def activate(x): return x + N\nclass Decoder:\n    def apply(self, x):"
+    " return activate(x)\nclass value:\n    decoder_cls = Decoder",
     "recursive": "def value(x): return value(x - N)",
     "set": "def value(x): return x in {'a', 'b', N}",
     "pattern": "value = re.compile('aN').match",
