@@ -1,4 +1,4 @@
-"""Adding metrics to each step's record, logging it, and showing the progress."""
+"""Callbacks that observe training: metrics and their logs, the progress bar and the profiler."""
 
 import collections
 import contextlib
@@ -15,6 +15,7 @@ from typing import Any
 import rich.console
 import rich.progress
 
+from keras_nanochat import backends
 from keras_nanochat.config.commands.run import RunSettings
 from keras_nanochat.run_store.layout import METRICS_FILE
 from keras_nanochat.trainer.dispatcher import UpdateCallback
@@ -23,6 +24,7 @@ from keras_nanochat.utils.logging import logger
 LOG_INTERVAL_STEPS = 10  # for TensorBoard and Weights & Biases
 LOG_INTERVAL_SECONDS = 30  # between progress lines, when stderr is not a terminal
 MIN_RECORDS_FOR_SPEED = 3  # The first step is mostly compilation.
+UNPROFILED_STEPS, PROFILED_STEPS = 2, 3
 NON_SCALAR_FIELDS = ("samples", "scores")  # the fields of a record that are not numbers
 METRIC_TITLES = {
     "val_bpb": "validation bits per byte",
@@ -143,3 +145,34 @@ class ProgressCallback(UpdateCallback):
     def on_fit_end(self) -> None:
         if not self.bar.disable:
             self.bar.stop()
+
+
+class ProfilerCallback(UpdateCallback):
+    """Writes a trace of `PROFILED_STEPS` steps to `directory`, after those that compile."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__()
+        self.directory = directory
+        self._recording = contextlib.ExitStack()
+        self._start_step: int | None = None
+
+    def on_fit_begin(self, lm: object, feed: Any, steps: int) -> int:
+        self._total_steps = steps
+        return 0
+
+    def pauses_at(self, step: int) -> bool:
+        if self._start_step is None:  # A resumed run does not start at step 1.
+            self._start_step = max(step, min(step + UNPROFILED_STEPS - 1, self._total_steps - 1))
+        return step in (self._start_step, self._start_step + PROFILED_STEPS)
+
+    def on_update(self, record: dict[str, Any], paused: bool) -> None:
+        if paused and record["step"] == self._start_step:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            message = f"Wrote a profile to {self.directory}. Open it in Perfetto."
+            self._recording.callback(logger.info, message)
+            self._recording.enter_context(backends.devices.record_profile(self.directory))
+        elif paused:
+            self._recording.close()
+
+    def on_fit_end(self) -> None:
+        self._recording.close()

@@ -11,8 +11,7 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks.metrics import MetricsCallback
-from keras_nanochat.callbacks.profiler import PROFILED_STEPS, ProfilerCallback
+from keras_nanochat.callbacks.metrics import PROFILED_STEPS, MetricsCallback, ProfilerCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.diagnostics import BenchSettings
 from keras_nanochat.distribution import estimates

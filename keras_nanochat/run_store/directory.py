@@ -17,7 +17,6 @@ from keras_nanochat import backends
 from keras_nanochat.callbacks import metrics
 from keras_nanochat.callbacks.deadline import DeadlineCallback
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
-from keras_nanochat.callbacks.profiler import ProfilerCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.fields import select_fields
 from keras_nanochat.config.commands.run import RunSettings
@@ -190,7 +189,7 @@ class RunDirectory:
             loggers = metrics.open_loggers(settings, self.directory, run_id, step)
             callbacks += [self._stack.enter_context(loggers), metrics.ProgressCallback(steps)]
         if settings.profile:  # Every process must pause at the same steps.
-            callbacks.append(ProfilerCallback(self.directory / "profile"))
+            callbacks.append(metrics.ProfilerCallback(self.directory / "profile"))
         callbacks.append(saver)
         if isinstance(lm.optimizer, MuonAdamW):
             classes = (EvaluationCallback, metrics.ProgressCallback, checkpoint.Checkpoint)

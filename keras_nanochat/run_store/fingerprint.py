@@ -6,11 +6,10 @@ two runs are the same. Stored runs depend on the keys, and on the inputs of each
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
 from keras import ops
 
 from keras_nanochat.causal_lm import NanochatCausalLM
@@ -155,12 +154,6 @@ def compute_tokenizer_hash(tokenizer: NanochatTokenizer) -> str:
     return compute_fingerprint([*tokenizer.get_ordinary_tokens(), *map(str.encode, names)])
 
 
-def compute_maxima_hash(weights: Iterable[keras.Variable]) -> str:
-    """Returns the hash of a model that release 0.2.0 stored, which covers each weight's maximum."""
-    maxima = (ops.convert_to_numpy(ops.max(weight)) for weight in weights)
-    return compute_fingerprint(repr(float(maximum)).encode() for maximum in maxima)
-
-
 def compute_model_hash(lm: NanochatCausalLM) -> str:
     """Returns the backbone's class and a hash of its weights, without random initial values."""
     name = type(lm.backbone).__name__
@@ -184,8 +177,9 @@ def build_model_fingerprint(lm: NanochatCausalLM, saved: Fingerprint) -> dict[st
     """Returns the values that identify the model from which `sft` or `rl` starts."""
     if is_trained_by(lm, saved):
         hashes = {key: saved.get(key) for key in ("model", "model identity")}
-    else:
-        maxima_hash = compute_maxima_hash(lm.backbone.weights)
+    else:  # Release 0.2.0 stored only "model", a hash of each weight's maximum.
+        maxima = (float(ops.convert_to_numpy(ops.max(weight))) for weight in lm.backbone.weights)
+        maxima_hash = compute_fingerprint(repr(maximum).encode() for maximum in maxima)
         hashes = {"model": maxima_hash, "model identity": compute_model_hash(lm)}
     return hashes | {
         "tokenizer identity": compute_tokenizer_hash(lm.tokenizer),

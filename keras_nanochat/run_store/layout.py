@@ -154,12 +154,6 @@ def find_latest_checkpoint(directories: Iterable[Path]) -> Path | None:
     return next(filter(is_intact, checkpoints), checkpoints[0] if checkpoints else None)
 
 
-def is_final_checkpoint(checkpoint: Path) -> bool:
-    """Returns whether `checkpoint` is that of a run's last step, which `finish_in` may move."""
-    marker = read_marker(checkpoint)
-    return marker["step"] == marker["total_steps"]
-
-
 def is_own_checkpoint(directory: Path) -> bool:
     """Returns whether this package wrote `directory`, which may be an incomplete checkpoint."""
     if directory.is_symlink() or not directory.is_dir():

@@ -31,13 +31,11 @@ def find_stored_model(model: str) -> Path | RunCheckpoint | None:
 
 def find_model_checkpoint(model: str) -> Path | None:
     """Returns the training checkpoint that has the weights of `model`, if there is one."""
-    if isinstance(stored_model := find_stored_model(model), RunCheckpoint):
-        return stored_model.directory
-    if stored_model is None:
-        return None
-    directory = stored_model.parent / layout.CHECKPOINTS_DIRECTORY
-    checkpoint = layout.find_latest_checkpoint([directory])
-    return checkpoint if checkpoint and layout.is_final_checkpoint(checkpoint) else None
+    if not isinstance(stored_model := find_stored_model(model), Path):
+        return stored_model.directory if stored_model else None
+    checkpoint = layout.find_latest_checkpoint([stored_model.parent / layout.CHECKPOINTS_DIRECTORY])
+    marker = layout.read_marker(checkpoint) if checkpoint else {}
+    return checkpoint if marker and marker["step"] == marker["total_steps"] else None
 
 
 def load_final_weights(lm: NanochatCausalLM, preset_directory: Path) -> None:

@@ -90,7 +90,8 @@ def test_finish_in_gives_a_finished_model_and_survives_a_resume(corpus, tmp_path
     assert summary["finished"] and summary["step"] == last_step and "val_bpb" in summary
     rates = [record["learning_rate"] for record in read_jsonl(stopped / "metrics.jsonl")]
     assert rates[0] == rates[5] > rates[-2] > rates[-1] and rates[-1] < 0.2 * rates[0]
-    assert layout.is_final_checkpoint(layout.find_latest_checkpoint([stopped / "checkpoints"]))
+    marker = layout.read_marker(layout.find_latest_checkpoint([stopped / "checkpoints"]))
+    assert marker["step"] == marker["total_steps"]
     assert fingerprint.read_fingerprint(stopped)["total steps"] == last_step
 
     (stopped / "model").rename(tmp_path / "model")  # as if it was killed before saving the preset

@@ -47,10 +47,13 @@ def find_problem_splits(path: Path | None, validate: bool) -> DataSplits:
 
 
 def load_problems(
-    path: Path | None, validate: bool, skipped: SkippedRecords | None = None
+    path: Path | None,
+    validate: bool,
+    skipped: SkippedRecords | None = None,
+    splits: DataSplits | None = None,
 ) -> ProblemSet:
     """Returns the training problems, the validation problems if `validate`, and their files."""
-    splits = find_problem_splits(path, validate)
+    splits = splits or find_problem_splits(path, validate)
     problems = tasks.load_task_files(RL_TASK, splits.train, skipped)
     if not validate:
         return ProblemSet(problems, [], splits)
@@ -87,12 +90,15 @@ def parse_prompt(problem: object) -> Sequence[Turn]:
 
 
 def load_prompts(
-    problems: Iterable | DataSource, validate: bool, skipped: SkippedRecords
+    problems: Iterable | DataSource,
+    validate: bool,
+    skipped: SkippedRecords,
+    splits: DataSplits | None = None,
 ) -> ProblemSet:
     """Returns the valid problems of a list or a source, unchanged, for a user's reward function."""
     if not is_source(problems):
         return ProblemSet(_select_prompts(_read_all_records(problems, skipped), skipped), [], None)
-    splits = records.find_conversation_splits(resolve_source(problems))
+    splits = splits or records.find_conversation_splits(resolve_source(problems))
     train, validation = (
         _select_prompts(read_conversations(files, skipped), skipped)
         for files in (splits.train, splits.validation if validate else [])
