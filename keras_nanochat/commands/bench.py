@@ -111,7 +111,7 @@ def _measure_throughput(
         lm = NanochatCausalLM(backbone, None, settings.build_recipe())
         lm.compile(**settings.get_compile_arguments())
         total_steps = WARMUP_STEPS + settings.num_iterations
-        lm.fit([ids], steps_per_epoch=total_steps, callbacks=[recorder, *callbacks], verbose=0)
+        lm.fit([ids], steps_per_epoch=total_steps, callbacks=[recorder, *callbacks], verbose=None)
         device_count = backends.sharding.get_device_count()
         replica_count = backends.sharding.get_replica_count()
         plan = lm.get_execution_plan((round_up(batch_size, replica_count), length))

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from keras_nanochat.config.commands.finetuning import SFTSettings
-from keras_nanochat.data.conversations import conversation_files, dataset
+from keras_nanochat.data.conversations import dataset
 from keras_nanochat.data.conversations.records import (
     SkippedRecords,
     enumerate_conversations,
+    find_conversation_splits,
     is_conversation,
+    read_conversations,
 )
 from keras_nanochat.data.discovery.resolve import DataSource, is_source, resolve_source
 from keras_nanochat.data.discovery.splits import DataSplits, select_holdout_indices
@@ -59,9 +61,7 @@ class SFTDataLoader:
             resolve_source(x) if is_source(x) else None for x in (data, val_data)
         )
         stored = self.run and self.run.restore_splits(path)
-        splits = conversation_files.find_conversation_splits(
-            None if stored else path, validation_path
-        )
+        splits = find_conversation_splits(None if stored else path, validation_path)
         if stored:
             splits = dataclasses.replace(stored, validation=splits.validation or stored.validation)
         if val_data is not None and validation_path is None:
@@ -86,7 +86,7 @@ class SFTDataLoader:
 
     def _read_records(self, source: ConversationSource | None, files: Sequence[Path]) -> Records:
         if source is None or is_source(source):
-            records = conversation_files.read_conversations(files, self.skipped)
+            records = read_conversations(files, self.skipped)
         elif is_conversation(source):
             raise ValueError("The data is a single conversation. Wrap it in a list.")
         else:

@@ -197,7 +197,7 @@ class RunDirectory:
             callbacks.insert(0, DeadlineCallback(self.start_time, settings.finish_in, listeners))
             # A later `lm.fit` starts its own schedule, since this one ends at zero.
             self._stack.callback(setattr, lm.optimizer, "fixed_schedule", None)
-        lm.fit(data, steps_per_epoch=steps, callbacks=callbacks, verbose=0)
+        lm.fit(data, steps_per_epoch=steps, callbacks=callbacks, verbose=None)
         if not saver.stopped:
             try:
                 final_checkpoint = saver.find_latest_checkpoint()
