@@ -117,9 +117,8 @@ class InputAdapter:
 
     def _adapt_conversations(self, records: Iterable) -> BatchDataset:
         length, batch_size = get_sequence_length(self.lm), self._max_batch_size
-        located_records = enumerate_conversations(
-            r for x in records for r in input_checks.read_pairs(x)
-        )
+        records = itertools.chain.from_iterable(map(input_checks.read_pairs, records))
+        located_records = enumerate_conversations(records)
         conversations = tokenize_conversations(located_records, self.lm.tokenizer, length)
         return ChatDataset(conversations, length, batch_size, self.seed, max_sequences=sys.maxsize)
 

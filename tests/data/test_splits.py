@@ -409,6 +409,12 @@ def test_data_behind_a_test_link_is_not_trained_on(tmp_path, links):
     assert set(read_documents(tmp_path, "validation")) == {"bbb"}
 
 
+def test_link_does_not_move_test_data_to_another_split(tmp_path):
+    write_texts(tmp_path, {"train.txt": "aaa", "test/a.txt": "bbb"})
+    (tmp_path / "val").symlink_to("test")
+    assert find_corpus_splits(tmp_path).test == [tmp_path / "test" / "a.txt"]
+
+
 def generate_layout(directory, rng):
     """Writes unique documents under random names. Returns them by file, and the reserved files."""
     neutral_names = ["books", "web", "latest", "part-0", "part-1", "train", "wiki.training"]

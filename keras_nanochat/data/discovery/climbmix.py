@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import filelock
-import huggingface_hub
+from huggingface_hub import hf_hub_download
 
 from keras_nanochat.data.readers.chunks import CorpusChunk, split_into_chunks
 from keras_nanochat.run_store.mirror import get_remote_url
@@ -113,7 +113,7 @@ def download(
     # Validation first: after an interruption, no training shard can be mistaken for it.
     if missing := [shard for shard in (shards[-1], *shards[:-1]) if not shard.path.exists()]:
         logger.info(f"Downloading {len(missing):,} shards of {CLIMBMIX} into {directory}.")
-    results = prefetch_map(_download_shard, missing, num_workers, num_workers)
+    results = prefetch_map(_fetch_shard, missing, num_workers, num_workers)
     for completed_count, shard in enumerate(results, 1):
         logger.info(f"Fetched {shard.name} ({completed_count} of {len(missing)}).")
     return {"folder": str(directory), "shards": len(shards), "fetched": len(missing)}
@@ -207,12 +207,9 @@ def _list_shards(directory: Path, num_files: int, corpus: str) -> list[Shard]:
     if url := get_remote_url(directory):
         raise ValueError(f"Shards cannot be downloaded into {url}. Use a local directory.")
     *training_names, validation_name = CORPORA[corpus].file_names
-    if num_files != -1:
-        if not 1 <= num_files <= len(training_names):
-            raise ValueError(
-                f"{num_files=} must be from 1 to {len(training_names)}, or -1 for all."
-            )
-        training_names = training_names[:num_files]
+    if num_files != -1 and not 1 <= num_files <= len(training_names):
+        raise ValueError(f"{num_files=} must be from 1 to {len(training_names)}, or -1 for all.")
+    training_names = training_names if num_files == -1 else training_names[:num_files]
     return [Shard(CORPORA[corpus], name, directory) for name in (*training_names, validation_name)]
 
 
@@ -222,32 +219,22 @@ def _check_shard_space(shards: Sequence[Shard]) -> None:
     check_disk_space(shards[0].directory, sum(sizes), f"Downloading {len(sizes):,} shards", hint)
 
 
-def _download_shard(shard: Shard, max_attempts: int | None = None) -> Shard:
-    repository = shard.corpus.repository
-    retry_download(
-        lambda: huggingface_hub.hf_hub_download(
-            repository, shard.name, repo_type="dataset", local_dir=shard.directory
-        ),
-        f"{shard.name} from {repository}",
-        "Check the network connection and disk space, then retry. Completed shards are kept.",
-        max_attempts,
-    )
-    return shard
-
-
 def _lock_path(path: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    return filelock.FileLock(path.parent / ".cache" / f"{path.name}.lock")
 
 
-def _fetch_shard(shard: Shard, max_attempts: int | None = None) -> None:
+def _fetch_shard(shard: Shard, max_attempts: int | None = None) -> Shard:
     """Blocks until the shard exists. The lock is shared with other threads and processes."""
-    if shard.path.exists():
-        return
-    shard.path.parent.mkdir(exist_ok=True)
-    with _lock_path(shard.path):
-        if not shard.path.exists():
-            _download_shard(shard, max_attempts)
-            logger.info(f"Fetched {shard.name}.")
+    repository, name, directory = shard.corpus.repository, shard.name, shard.directory
+
+    def download_file() -> None:
+        with _lock_path(shard.path):
+            if not shard.path.exists():
+                hf_hub_download(repository, name, repo_type="dataset", local_dir=directory)
+
+    if not shard.path.exists():
+        retry_download(download_file, f"{name} from {repository}", max_attempts=max_attempts)
+    return shard
 
 
 def _prefetch_shard(shard: Shard) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -120,8 +121,13 @@ def find_splits(
     reserved_paths = {file.resolve() for file in validation_files}
     groups = collections.defaultdict(list)
     labels = label_files(root, [*files, *skipped])
-    for paths in (skipped, files):  # A link to a directory can lead to a link to a file.
-        labels |= _label_link_targets(root, files, {path: labels[path] for path in paths})
+    # A link's label applies to its target. A link to a directory can lead to a link to a file.
+    for paths in (skipped, files):
+        targets = {path.resolve(): labels[path] for path in paths if labels[path] != "train"}
+        for file in [file for file in files if targets and labels[file] == "train"]:
+            real_paths = [path.resolve() for path in data_files.get_path_components(root, file)]
+            ancestors = (ancestor for path in real_paths for ancestor in (path, *path.parents))
+            labels[file] = next(filter(None, map(targets.get, ancestors)), "train")
     for file in files:
         if file.resolve() not in reserved_paths:
             groups[labels[file]].append(file)
@@ -140,10 +146,8 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
         return {root: "train"}
     components = {file: data_files.get_path_components(root, file) for file in files}
     stems_by_parent: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
-    for file, (*directories, _) in components.items():
-        stems_by_parent[file.parent][file] = _get_stem(file)
-        for directory in directories:
-            stems_by_parent[directory.parent][directory] = _get_stem(directory)
+    for path in itertools.chain(*components.values()):
+        stems_by_parent[path.parent][path] = _get_stem(path)
     labels: dict[Path, str] = {}
     for stems in stems_by_parent.values():
         labels |= _label_siblings(stems)
@@ -154,19 +158,6 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
             default="train",
         )
         for file, paths in components.items()
-    }
-
-
-def _label_link_targets(
-    root: Path, files: Sequence[Path], labels: Mapping[Path, str]
-) -> dict[Path, str]:
-    """Labels those of `files` that a path of `labels` other than a training one also leads to."""
-    targets = {path.resolve(): label for path, label in labels.items() if label != "train"}
-    return {
-        file: targets[target]
-        for file in (files if targets else ())
-        for path in data_files.get_path_components(root, file)
-        for target in targets.keys() & {path.resolve(), *path.resolve().parents}
     }
 
 
@@ -193,9 +184,7 @@ def find_named_split(directory: Path, split: str) -> list[Path]:
     }
     entries = [path for path, stem in stems.items() if _is_split_name(stem, split)]
     entries = entries or [path for path, label in _label_siblings(stems).items() if label == split]
-    files = [
-        file for entry in entries for file in data_files.list_files(entry, data_files.CONVERSATIONS)
-    ]
+    files = [f for entry in entries for f in data_files.list_files(entry, data_files.CONVERSATIONS)]
     if split == "train":
         return [file for file, label in label_files(directory, files).items() if label == split]
     return files
