@@ -55,7 +55,7 @@ class Run:
         if "step_seconds" in record:
             return record["step_seconds"]
         # Older releases stored only the speed, which for `rl` counts the generated tokens.
-        token_count = self.flags.get("batch_tokens") or self.flags.get("total_batch_size", 0)
+        token_count = self.flags.get("batch_tokens") or self.flags.get("total_batch_size") or 0
         if "reply_tokens" in record:
             sample_count = self.flags["examples_per_step"] * self.flags["num_samples"]
             token_count = record["reply_tokens"] * sample_count

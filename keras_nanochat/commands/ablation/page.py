@@ -18,12 +18,8 @@ INITIAL_FRACTION = 0.1  # of a loss curve, whose steep start may leave the chart
 
 def check_page_path(path: Path) -> None:
     """Raises FileExistsError if `path` exists and is not an earlier comparison."""
-    if path.is_dir():
-        raise FileExistsError(f"out={path} is a directory. Pass the path of an .html file.")
-    if path.exists():
-        with path.open("rb") as file:
-            if PAGE_MARKER not in file.read(1024):
-                raise FileExistsError(f"{path} exists and is not a comparison. Use another `out`.")
+    if path.exists() and (path.is_dir() or PAGE_MARKER not in path.read_bytes()[:1024]):
+        raise FileExistsError(f"{path} exists and is not a comparison. Use another .html file.")
 
 
 def _select_colors(groups: Sequence[Group]) -> dict[str, str]:

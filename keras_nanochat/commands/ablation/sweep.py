@@ -113,16 +113,13 @@ def sweep(
     return build_comparison(valid_runs, settings.out / PAGE_FILE) | status
 
 
-@contextlib.contextmanager
-def _lock_sweep(directory: Path) -> Iterator[None]:
+def _lock_sweep(directory: Path) -> filelock.AcquireReturnProxy:
     """Unlike a run's lock, this does not initialize the device, which the workers need."""
     directory.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(directory / ".sweep.lock").acquire(timeout=0)
+        return filelock.FileLock(directory / ".sweep.lock").acquire(timeout=0)
     except filelock.Timeout:
         raise OSError(f"Another sweep is using {directory}. Stop it, or use another out.") from None
-    with lock:
-        yield
 
 
 def _update_manifest(settings: SweepSettings, paths: list[str]) -> None:
