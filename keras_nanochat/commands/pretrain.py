@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import functools
+import inspect
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,7 @@ def pretrain(
     out: str | os.PathLike,
     *,
     backbone: type[NanochatBackbone] | str | None = None,
+    backbone_arguments: Mapping[str, Any] | None = None,
     loss: object = None,
     optimizer: keras.Optimizer | None = None,
     parameter_groups: Sequence[ParameterGroup] = (),
@@ -71,6 +73,7 @@ def pretrain(
             DataFrame.
         out: The run directory, which may be a gs:// URL.
         backbone: A subclass of `NanochatBackbone` to train, or "FILE.py:CLASS".
+        backbone_arguments: Arguments of its constructor, which its `get_config` must return.
         loss: The `loss` argument of `compile`.
         optimizer: A Keras optimizer, of which a copy trains. Defaults to `MuonAdamW`, with the
             recipe's schedule.
@@ -93,7 +96,8 @@ def pretrain(
     start_time = time.monotonic()
     if isinstance(flags.get("model"), keras.Model):
         raise ValueError("`model` must be a name or a path. Call `save_to_preset`, and pass that.")
-    backbone_cls = _resolve_backbone_class(backbone)
+    arguments = dict(backbone_arguments or {})
+    backbone_cls = resolve_backbone_class(backbone, arguments)
     flags["backbone"] = keras.saving.get_registered_name(backbone_cls) if backbone else None
     settings = PretrainSettings(data=get_source_name(data), out=Path(out).expanduser(), **flags)
     if optimizer is not None and parameter_groups:
@@ -123,6 +127,7 @@ def pretrain(
             "given tokenizer identity": tokenizer_hash or TRAINED_TOKENIZER,
             "backbone": settings.backbone,
             "backbone code": compute_code_hash(type(lm.backbone) if lm else backbone_cls),
+            "backbone arguments code": compute_code_hash(arguments or None),
             "loss code": compute_code_hash(loss),
             "optimizer code": compute_code_hash(optimizer),
             "parameter_groups code": compute_code_hash(parameter_groups or None),
@@ -130,7 +135,7 @@ def pretrain(
         run.claim_run(inputs)
         counts = run.saved.get(fingerprint.COUNTS_KEY, {}) if run.saved else check_splits(splits)
         if not run.is_finished:
-            lm = lm or _build_model(backbone_cls, settings, tokenizer, run, chunks)
+            lm = lm or _build_model(backbone_cls, arguments, settings, tokenizer, run, chunks)
             batch_size, schedule = plan_training(lm, settings, chunks, run.saved)
             optimizer = _build_optimizer(optimizer, parameter_groups, schedule)
             lm.compile(optimizer, loss or "auto", **settings.get_compile_arguments())
@@ -234,18 +239,23 @@ def _load_tokenizer(settings: PretrainSettings) -> NanochatTokenizer | None:
     return tokenizer
 
 
-def _resolve_backbone_class(backbone: object) -> type[NanochatBackbone]:
-    if isinstance(backbone, str):
-        return user_code.import_class(backbone, NanochatBackbone)
-    if backbone is None:
-        return NanochatBackbone
-    if not (isinstance(backbone, type) and issubclass(backbone, NanochatBackbone)):
+def resolve_backbone_class(backbone: object, arguments: Mapping) -> type[NanochatBackbone]:
+    """Returns the class that `backbone` names, whose own constructors must take `arguments`."""
+    cls = backbone or NanochatBackbone
+    if isinstance(cls, str):
+        cls = user_code.import_class(cls, NanochatBackbone)
+    if not (isinstance(cls, type) and issubclass(cls, NanochatBackbone)):
         raise ValueError(f"{backbone=} must be a subclass of NanochatBackbone, not an instance.")
-    return backbone
+    own_classes = cls.__mro__[: cls.__mro__.index(NanochatBackbone)]
+    known_names = {name for base in own_classes for name in inspect.signature(base).parameters}
+    if names := sorted(arguments.keys() - known_names):
+        raise ValueError(f"{names} are neither flags nor parameters of {cls.__name__}.")
+    return cls
 
 
 def _build_model(
     backbone_cls: type[NanochatBackbone],
+    arguments: dict[str, Any],
     settings: PretrainSettings,
     tokenizer: NanochatTokenizer | None,
     run: RunDirectory,
@@ -260,8 +270,11 @@ def _build_model(
     tokenizer = tokenizer or train_on_corpus(chunks, options)
     architecture = settings.build_architecture(tokenizer.vocabulary_size())
     keras.utils.set_random_seed(settings.seed)
+    backbone = backbone_cls(**dataclasses.asdict(architecture), **arguments)
+    if names := sorted(arguments.keys() - backbone.get_config().keys()):
+        raise ValueError(f"To be reloaded, the backbone's get_config must return {names}.")
     return NanochatCausalLM(
-        backbone_cls(**dataclasses.asdict(architecture)),
+        backbone,
         NanochatCausalLMPreprocessor(tokenizer, architecture.max_sequence_length),
         settings.build_recipe(),
     )

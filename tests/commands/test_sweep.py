@@ -101,6 +101,50 @@ def test_later_calls_keep_earlier_runs_and_new_data_gets_its_own_tokenizer(tmp_p
     assert all((second / path / "metrics.jsonl").exists() for path in paths)
 
 
+BACKBONE_SOURCE = """
+import keras_nanochat as kn
+
+class ScaledBackbone(kn.NanochatBackbone):
+    def __init__(self, *args, scale=1.0, label="a", unsaved=0, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.scale, self.label = scale, label
+        self.entry.smear_lambda.assign(scale)
+
+    def get_config(self):
+        return super().get_config() | {"scale": self.scale, "label": self.label}
+"""
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("code") / "scaled_backbone.py").write_text(BACKBONE_SOURCE)
+    return f"{path}:ScaledBackbone"
+
+
+@pytest.mark.one_backend
+def test_names_that_are_not_flags_are_checked_against_the_constructor(backbone, corpus, tmp_path):
+    arguments = "--grid", "scale=0.5,2", "--variants", "label=b depth=2"
+    configurations = parse_sweep(f"--backbone={backbone}", *arguments).list_configurations()
+    expected = {"depth": 2, "backbone_arguments": {"scale": 2, "label": "b"}}
+    assert configurations["scale=2,label=b,depth=2"] == expected
+    with pytest.raises(ValueError, match=r"\['scal'\] are neither flags nor parameters of Scaled"):
+        sweep(corpus, tmp_path, ["scal=1,2"], backbone=backbone, **FLAGS)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.verify
+def test_constructor_arguments_reach_the_runs_and_their_fingerprints(backbone, corpus, tmp_path):
+    flags = FLAGS | {"backbone": backbone, "backbone_arguments": {"label": "b"}}
+    groups = sweep(corpus, tmp_path, {"scale": [1, 3]}, **flags)["groups"]
+    assert groups["scale=3"]["comparison"]["difference"] != 0
+    assert groups["scale=3"]["settings"]["backbone arguments"] == {"scale": 3, "label": "b"}
+    assert kn.from_preset(tmp_path / "scale=3/seed_0").backbone.scale == 3
+    with pytest.raises(ValueError, match=r"Every run failed.*backbone arguments code was"):
+        sweep(corpus, tmp_path, {"scale": [1, 3]}, **FLAGS, backbone=backbone)
+    with pytest.raises(ValueError, match=r"get_config must return \['unsaved'\]"):
+        sweep(corpus, tmp_path, {"unsaved": [1]}, **flags)
+
+
 @pytest.mark.verify
 def test_sweep_separates_closures_and_applies_the_recipe_to_a_given_optimizer(corpus, tmp_path):
     def make_loss(scale):

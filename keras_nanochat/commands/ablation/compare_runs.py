@@ -26,7 +26,7 @@ IGNORED_FLAGS = {
 }
 # The fingerprint's keys that are shown, besides flags and code hashes. The rest follow from these.
 INPUT_KEYS = ("stage", "data", "problems", "validation data", "tokenizer", "model")
-CODE_SUFFIXES = (" code", " argument")  # Release 0.3.0 used the second.
+CODE_SUFFIXES = (" code", " arguments", " argument")  # Release 0.3.0 used the last.
 NOISY_METRICS = ("loss", "reward")  # measured on one batch, so averaged over the last steps
 FINAL_STEP_FRACTION = 0.1
 COMPILATION_FACTOR = 10  # A step this many times slower than the median included a compilation.

@@ -18,7 +18,7 @@ import keras
 from keras_nanochat.commands.ablation import compare_runs, page
 from keras_nanochat.commands.ablation.compare import build_comparison
 from keras_nanochat.commands.plan import JAX_GPU_POOL_FRACTION, POOL_FRACTION_VARIABLES
-from keras_nanochat.commands.pretrain import pretrain
+from keras_nanochat.commands.pretrain import pretrain, resolve_backbone_class
 from keras_nanochat.commands.tokenizer import train_tokenizer
 from keras_nanochat.config.commands import experiments
 from keras_nanochat.config.commands.experiments import PYTHON_ARGUMENTS, Flags, SweepSettings
@@ -53,7 +53,8 @@ def sweep(
     Args:
         data: The corpus, as for `pretrain`.
         out: The sweep's directory. Each run is in `out/CONFIGURATION/seed_N`.
-        grid: Lists of values, by flag. All combinations run.
+        grid: Lists of values, by flag or by constructor argument of `backbone`.
+            All combinations run.
         variants: Dictionaries of changed flags, by name. At every grid point, each runs beside the
             unchanged baseline.
         **flags: `seeds`, `jobs`, and any argument of `pretrain`. `time_limit` covers the sweep.
@@ -77,11 +78,18 @@ def sweep(
     settings = SweepSettings(data=source, out=Path(out).expanduser(), **flags)
     limit = math.inf if settings.time_limit is None else parse_duration(settings.time_limit)
     deadline = time.monotonic() + limit
+    configurations = {}
+    for name, changes in settings.list_configurations().items():
+        configurations[name] = merged = settings.get_base_flags() | arguments | changes
+        if "backbone_arguments" in changes:
+            common_arguments = arguments.get("backbone_arguments", {})
+            merged["backbone_arguments"] = common_arguments | changes["backbone_arguments"]
+            resolve_backbone_class(merged["backbone"], merged["backbone_arguments"])
     # Seeds come last, so that a sweep that stops early has complete pairs.
     runs = {
-        f"{name}/seed_{seed}": settings.get_base_flags() | arguments | changes | {"seed": seed}
+        f"{name}/seed_{seed}": run_flags | {"seed": seed}
         for seed in settings.seeds or [settings.seed]
-        for name, changes in settings.list_configurations().items()
+        for name, run_flags in configurations.items()
     }
     page.check_page_path(settings.out / PAGE_FILE)
     with _lock_sweep(settings.out):

@@ -1,5 +1,6 @@
 """The flags of `sweep` and `compare`, and the expansion of a sweep into its configurations."""
 
+import ast
 import dataclasses
 import inspect
 import itertools
@@ -20,7 +21,9 @@ from keras_nanochat.utils.integers import check_range
 type Flags = dict[str, Any]
 BASELINE_NAME = "baseline"
 MAX_NAME_LENGTH = 120
-PYTHON_ARGUMENTS = ("loss", "optimizer", "parameter_groups")  # of `pretrain`, and without a flag
+# The arguments of `pretrain` that have no flag.
+PYTHON_ARGUMENTS = ("loss", "optimizer", "parameter_groups", "backbone_arguments")
+FLAG_TYPES = typing.get_type_hints(PretrainSettings)
 SWEEP_WIDE_FLAGS = ("out", "seed", "time_limit", "resume_from", "scratch")
 
 
@@ -50,6 +53,7 @@ class SweepSettings(PretrainSettings):
     Attributes:
         out: The sweep's directory, with a run directory for each configuration and seed.
         grid: Flags and their values, as in depth=4,6 matrix_lr=0.01,0.02. All combinations run.
+            A name may also be a constructor argument of --backbone.
         variants: Changes that each run beside the baseline at every grid point, as in
             tie_embeddings=true "mlp_activation=swiglu mlp_ratio=2.667".
         seeds: The seeds of each configuration (default: only --seed).
@@ -88,7 +92,8 @@ class SweepSettings(PretrainSettings):
         grid, variants = _parse_grid(self.grid), _parse_variants(self.variants)
         for flags in (grid, *variants.values()):
             for name in flags:
-                _get_flag_type(name)
+                if name in SWEEP_WIDE_FLAGS:
+                    raise ValueError(f"{name} cannot vary in a sweep. For seeds, use `seeds`.")
                 if flags is not grid and name in grid:
                     raise ValueError(f"{name} is in both grid and variants. Keep it in one.")
         configurations: dict[str, Flags] = {}
@@ -101,23 +106,23 @@ class SweepSettings(PretrainSettings):
                         f"Two configurations are named {name}. Remove the duplicate, or name "
                         "them with a dictionary of `variants`."
                     )
-                configurations[name] = point | changes
+                configurations[name] = _nest_backbone_arguments(point | changes)
         return configurations
 
 
 def build_pretrain_settings(flags: Flags) -> PretrainSettings:
     """Returns the settings for the arguments `flags` of `pretrain`."""
+    if not flags["backbone"] and (name := next(iter(flags.get("backbone_arguments", ())), None)):
+        raise ValueError(f"{name!r} is not a flag of `pretrain`, and there is no `backbone`.")
     return PretrainSettings(**{k: v for k, v in flags.items() if k not in PYTHON_ARGUMENTS})
 
 
-def _get_flag_type(name: str) -> Any:
-    types = typing.get_type_hints(PretrainSettings)
-    del types["stage"]  # a class variable
-    if name in SWEEP_WIDE_FLAGS:
-        raise ValueError(f"{name} cannot vary within a sweep. For several seeds, use `seeds`.")
-    if name not in (*types, *PYTHON_ARGUMENTS):
-        raise ValueError(f"{name!r} is not a flag of `pretrain`. See `pretrain --help`.")
-    return types.get(name, str)
+def _nest_backbone_arguments(changes: Flags) -> Flags:
+    """Moves the names that `pretrain` does not have into its `backbone_arguments`."""
+    flags = {k: v for k, v in changes.items() if k in (*FLAG_TYPES, *PYTHON_ARGUMENTS)}
+    if arguments := {name: value for name, value in changes.items() if name not in flags}:
+        flags["backbone_arguments"] = flags.get("backbone_arguments", {}) | arguments
+    return flags
 
 
 def _split_assignment(assignment: str) -> tuple[str, str]:
@@ -128,12 +133,16 @@ def _split_assignment(assignment: str) -> tuple[str, str]:
 
 
 def _parse_value(name: str, text: str) -> object:
-    flag_type = _get_flag_type(name)
+    """Parses a flag's value by its type, and any other value as a Python literal or a string."""
     constant = text.capitalize() if text.lower() in ("true", "false", "none") else text
     try:
-        return tyro.cli(flag_type, args=["--", constant], console_outputs=False)
+        if name not in FLAG_TYPES:
+            return ast.literal_eval(constant)
+        return tyro.cli(FLAG_TYPES[name], args=["--", constant], console_outputs=False)
+    except (ValueError, SyntaxError):
+        return text
     except SystemExit:
-        type_name = inspect.formatannotation(flag_type)
+        type_name = inspect.formatannotation(FLAG_TYPES[name])
         raise ValueError(f"{name}={text} must be of type {type_name}.") from None
 
 
