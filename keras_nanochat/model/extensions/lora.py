@@ -74,7 +74,7 @@ def _load_dense_variables(dense: keras.layers.Dense, store: Mapping[str, Tensor]
         raise ValueError(
             f"{dense.path} must be int8 in both the model and the file, or in neither."
         )
-    dense.lora_kernel_b.assign(keras.ops.zeros_like(dense.lora_kernel_b))
+    dense.lora_kernel_b.assign(keras.ops.zeros(dense.lora_kernel_b.shape))
     for index in range(stored_count):
         variables[index].assign(store[str(index)])
 
