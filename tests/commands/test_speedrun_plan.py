@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from helpers import REFERENCE_DIRECTORY
 
 from keras_nanochat.commands.speedrun.hardware import check_disk_space
 from keras_nanochat.commands.speedrun.inputs import SpeedrunInputs
@@ -16,7 +17,7 @@ from keras_nanochat.commands.speedrun.plan import (
     build_feasible_plan,
     estimate_output_bytes,
 )
-from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state
+from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state, read_state
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.run_store.mirror import Location
@@ -141,3 +142,13 @@ def test_resume_from_rejects_an_out_that_holds_another_speedrun(tmp_path, is_cop
     inputs = SpeedrunInputs(None, None, DataSizes(), {})
     with pytest.raises(ValueError, match="holds another speedrun than resume_from"):
         open_state(inputs, Location(out), Location(source))
+
+
+def test_format_1_resumes_on_data_that_is_now_split_differently():
+    [path] = (REFERENCE_DIRECTORY / "release_0.3.0").glob("*/speedrun.json")
+    state = read_state(path.parent)
+    assert (state.plan.recipe, state.plan.corpus_source) == ("upstream", "user")
+    identity = state.identity | {"corpus": "another hash", "chat_data": "another hash"}
+    state.check_inputs(SpeedrunInputs("corpus", "chats", DataSizes(), identity), path)
+    with pytest.raises(ValueError, match="corpus"):
+        state.check_inputs(SpeedrunInputs(None, "chats", DataSizes(), identity), path)

@@ -16,6 +16,8 @@ from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 FORMAT_VERSION = 2
+# Format 1 hashed data under another split rule, so only each stage compares it, on stored splits.
+UNCOMPARED_DATA = "the user's data"
 TOKENIZER_DIRECTORY = "tokenizer"
 # Everything that a speedrun writes. Its own directory is also that of the fine-tuning run.
 SPEEDRUN_ENTRIES = (
@@ -47,6 +49,14 @@ class SpeedrunState:
     run_id: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     is_copying: bool = False
 
+    def check_inputs(self, inputs: SpeedrunInputs, location: Location) -> None:
+        """Raises `ValueError` unless `inputs` are those with which this speedrun started."""
+        identity = dict(inputs.identity)
+        for name, source in (("corpus", inputs.data), ("chat_data", inputs.chat_data)):
+            if source is not None and self.identity.get(name) == UNCOMPARED_DATA:
+                identity[name] = UNCOMPARED_DATA
+        fingerprint.check_fingerprint(self.identity, identity, location)
+
     def save_json(self, location: Location) -> None:
         """Writes `speedrun.json`, and uploads all changes if `location` is in a bucket."""
         location.upload_changes()  # before the state that refers to these files
@@ -58,12 +68,14 @@ class SpeedrunState:
 
 def _migrate_format_1(contents: dict[str, Any]) -> None:
     """Adds the values that release 0.3.0 implied. It named `scratch` after the plan's hash."""
-    plan = contents["plan"]
+    plan, identity = contents["plan"], contents["identity"]
     contents["run_id"] = compute_fingerprint([json.dumps(plan).encode()])
-    contents["identity"]["recipe"] = None
+    identity["recipe"] = None
+    if not plan["shards"]:
+        identity["corpus"] = UNCOMPARED_DATA
     chat_source = "smoltalk" if plan["conversations"] else "mixture"
-    if contents["identity"]["chat_data"] != DEFAULT_CHAT_DATA:
-        chat_source = "user"
+    if identity["chat_data"] != DEFAULT_CHAT_DATA:
+        chat_source, identity["chat_data"] = "user", UNCOMPARED_DATA
     plan |= {"recipe": "upstream", "aspect_ratio": 64, "chat_source": chat_source}
     plan["corpus_source"] = "climbmix" if plan["shards"] else "user"
 
@@ -108,7 +120,7 @@ def open_state(
     if (state := read_state(out.path)) is None:
         out.reject_existing_entries(SPEEDRUN_ENTRIES)
     else:
-        fingerprint.check_fingerprint(state.identity, inputs.identity, out)
+        state.check_inputs(inputs, out)
         if source_state and source_state.run_id != state.run_id:
             raise ValueError(
                 f"out={out} holds another speedrun than resume_from="
@@ -127,6 +139,6 @@ def open_state(
             f"There is no complete speedrun in {source}. Set resume_from to the "
             "directory that holds speedrun.json, or omit it to start a new speedrun."
         )
-    fingerprint.check_fingerprint(source_state.identity, inputs.identity, source)
+    source_state.check_inputs(inputs, source)
     copy_speedrun(source, out, source_state)
     return source_state
