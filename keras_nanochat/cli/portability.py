@@ -70,7 +70,7 @@ def _run_convert(as_json: bool, **flags: Any) -> int:
     with redirect_stdout_to_stderr():
         prepare_process(import_keras=True)
         results = conversion.convert_function(**flags)
-    summary = f"The training step lowers for a TPU, with {results['splash_calls']} Splash calls."
+    summary = f"The step lowers for a TPU, with {results['splash_kernels']} Splash kernels."
     print(json.dumps(results) if as_json else f"{conversion.format_report(results)}\n{summary}")
     return 0
 

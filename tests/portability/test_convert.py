@@ -228,6 +228,13 @@ def test_bfloat16_computes_matmuls_in_16_bits(models):
     np.testing.assert_allclose(logits.astype("float32"), module(batches[0][0]).detach(), atol=0.1)
 
 
+def test_gradient_of_a_16_bit_scalar_is_summed_in_float32(torch, models):
+    module = models.Expression(lambda module, x: module.scale * x.abs())
+    module.scale = torch.nn.Parameter(torch.ones(1))
+    report = convert(module.bfloat16(), torch.randn(2000, 4).bfloat16()).report
+    assert next(row["error"] for row in report["gradients"] if row["name"] == "scale") < 2**-7
+
+
 def test_invalid_use_raises(torch, models):
     module, x = torch.nn.Linear(4, 4), torch.ones(3, 4)
     for arguments, options, message in (
@@ -253,7 +260,7 @@ def test_command_lowers_splash_and_writes_a_script_that_trains(function, tmp_pat
     arguments = ["convert", f"{MODELS_PATH}:{function}", "--out", str(tmp_path)]
     main([*arguments, "--json"])
     report = json.loads(capsys.readouterr().out)
-    assert report["ok"] and report["splash_calls"] == 2 and report["gradients"]
+    assert report["ok"] and report["splash_kernels"] == 2 and report["gradients"]
     assert re.search(r"convert_models.py:\d+$", report["attention"][0]["location"])
     first, last = runpy.run_path(str(tmp_path / "train.py"))["model"].history.history["loss"]
     assert last < first and (tmp_path / "trained.pt").exists()

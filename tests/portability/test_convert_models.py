@@ -67,13 +67,13 @@ def build_fork(name, directory):
 
 
 def convert_and_lower(name, module, inputs):
-    """Returns the number of Splash calls in the training step, after checking the errors."""
+    """Returns the number of Splash kernels in the training step, after checking the errors."""
     from keras_nanochat.portability.conversion.model import lower_for_tpu
 
     model = kn.portability.convert(module, inputs, dtype="bfloat16")
     errors = [max(row["error"] for row in model.report[kind]) for kind in ("outputs", "gradients")]
     splash_count = lower_for_tpu(model).count("tpu_custom_call")
-    print(f"RESULT {name}: {errors[0]:.0e}, {errors[1]:.0e}, {splash_count} Splash calls")
+    print(f"RESULT {name}: {errors[0]:.0e}, {errors[1]:.0e}, {splash_count} Splash kernels")
     assert errors[0] <= 1e-4 and errors[1] <= 1e-3
     return splash_count
 

@@ -263,8 +263,11 @@ def _call_operator(node: fx.Node, args: tuple, kwargs: dict) -> Any:
         return jax.lax.ragged_dot(*args[:2], jnp.diff(args[2], prepend=0))  # a mixture of experts
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.target(*args)
-    if node.target in FLOAT32_OPERATORS:
-        args = args[0].astype("float32"), *args[1:]
+    # The gradient of a broadcast is a sum, whose partial sums XLA would round to 16 bits.
+    shapes = {x.shape for x in args if isinstance(x, jax.Array)}
+    is_broadcast = torch.Tag.pointwise in node.target.tags and len(shapes) > 1
+    if is_broadcast or node.target in FLOAT32_OPERATORS:
+        args = tuple(x.astype("float32") if _is_half(x) else x for x in args)
     kwargs = {name: value for name, value in kwargs.items() if name not in IGNORED_KEYWORDS}
     try:
         return call_torch(node.target, *args, **kwargs)
@@ -273,6 +276,10 @@ def _call_operator(node: fx.Node, args: tuple, kwargs: dict) -> Any:
             f"{node.stack_trace}: torchax cannot run `{node.target}` ({type(error).__name__}: "
             f"{error}). Fix: Express it with other operators, or compute it in the data loader."
         ) from error
+
+
+def _is_half(value: object) -> bool:
+    return isinstance(value, jax.Array) and value.dtype.name.endswith("float16")
 
 
 def _draw_with_torch(node: fx.Node) -> np.ndarray:

@@ -148,7 +148,7 @@ def convert_function(function: str, out: Path | None, **options: Any) -> dict[st
         template = jinja2.Template(Path(__file__).with_name("train.py.jinja").read_text("utf-8"))
         script = template.render(function=repr(source), has_loss=model.loss is None)
         (out / "train.py").write_text(f"{script}\n", "utf-8")
-    return {"ok": True, **model.report, "splash_calls": kernel_count}
+    return {"ok": True, **model.report, "splash_kernels": kernel_count}
 
 
 def format_report(report: dict[str, Any]) -> str:
