@@ -117,7 +117,9 @@ def send_message(page, text):
 def change_settings(page, **values):
     click_button(page, "Settings")
     for name, value in values.items():
-        page.locator(f"#settings [name={name}]").fill(str(value))
+        field = page.locator(f"#settings [name={name}]")
+        field.evaluate("field => { field.value = ''; }")  # In Firefox, `fill` appends to a number.
+        field.fill(str(value))
     save_screenshot(page, f"settings-{page.viewport_size['width']}")
     click_button(page, "Done")
 
@@ -336,7 +338,7 @@ def test_unsent_text_is_kept(server, open_page):
     page.get_by_label("Edited message").focus()
     send_message(open_second_tab(page), "d")
     expect(page.locator(".prompt")).to_have_text(["a", "c", "d"])
-    expect(page.get_by_label("Edited message")).to_be_focused()
+    assert page.get_by_label("Edited message").evaluate("x => x === document.activeElement")
     page.reload()
     expect(page.get_by_label("Edited message")).to_have_value("edited b")
     expect(page.locator("#prompt")).to_have_value("draft")
@@ -413,7 +415,8 @@ def test_phone_in_dark_mode_shows_errors_and_truncation(server, open_page):
     page = open_page(server.url, color_scheme="dark", device_scale_factor=2, **PHONE)
     change_settings(page, temperature=0)
     save_screenshot(page, "phone-welcome")
-    expect(page.locator("body")).to_have_css("background-color", "rgb(26, 26, 28)")
+    if page.context.browser.browser_type.name == "chromium":  # Firefox emulates no color scheme.
+        expect(page.locator("body")).to_have_css("background-color", "rgb(26, 26, 28)")
     send_message(page, "x" * 300)
     expect(page.locator(".turn .error")).to_contain_text("context length of 128")
     for _ in range(4):

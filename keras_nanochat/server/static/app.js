@@ -7,6 +7,7 @@ import * as storage from "./storage.js";
 import * as view from "./view.js";
 
 const SCROLL_MARGIN = 60; // pixels from the end, within which the page follows a reply
+const [DOUBLE_CLICK_MS, DOUBLE_CLICK_PIXELS] = [500, 5];
 const getElement = (id) => document.getElementById(id);
 const promptInput = getElement("prompt");
 const scroller = getElement("scroller");
@@ -16,6 +17,7 @@ let mode; // "chat", or "completion" for a base model
 let conversationId;
 let pending = null; // the running request's `turn`, `replacedIds`, `isNew` and `controller`
 let lastSaved = null; // the last such request whose turn was stored
+let lastClick = null;
 
 function createId() {
   return crypto.getRandomValues(new Uint32Array(2)).join("-");
@@ -272,13 +274,17 @@ getElement("key-form").onsubmit = ({ target: form }) => {
 };
 addEventListener("click", (event) => {
   // The second click of a double click would hit whichever button has replaced the first.
-  if (event.detail < 2 || !event.target.closest("button")) return;
+  const button = event.target.closest("button");
+  if (!button || event.detail === 0) return; // 0 is the keyboard.
+  const { x, y, timeStamp } = event;
+  const isNear = lastClick && Math.hypot(x - lastClick.x, y - lastClick.y) < DOUBLE_CLICK_PIXELS;
+  const isReplaced = isNear && button !== lastClick.button && timeStamp - lastClick.timeStamp < DOUBLE_CLICK_MS;
+  lastClick = { button, x, y, timeStamp };
+  if (event.detail < 2 && !isReplaced) return;
   event.preventDefault();
   event.stopPropagation();
+  focusComposer();
 }, { capture: true });
-addEventListener("mousedown", (event) => {
-  if (event.detail > 1 && event.target.closest("button")) event.preventDefault(); // keeps the focus
-});
 addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || event.isComposing || document.querySelector("dialog[open]")) return;
   if (!document.body.classList.contains("history-open")) event.target.closest(".editor")?.reset();
