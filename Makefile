@@ -3,6 +3,7 @@ PYTHON ?= $(shell cat .python-version)
 VENV ?= .venv
 XLA_PYTHON ?= 3.13
 XLA_VENV ?= .venv-xla
+CUDA_VENV ?= .venv-cuda
 BIN = $(VENV)/bin
 LOCAL_UV = .uv/bin/uv
 UV := $(shell uv --version >/dev/null 2>&1 && echo uv || echo $(LOCAL_UV))
@@ -42,7 +43,8 @@ benchmark-accelerator: $(VENV)/installed
 verify: verify-jax verify-torch
 
 verify-jax verify-torch: export TORCH_XLA_PYTHON = $(abspath $(XLA_VENV))/bin/python
-verify-jax: $(VENV)/installed-verify $(XLA_VENV)/installed
+verify-jax: export JAX_CUDA_PYTHON = $(abspath $(CUDA_VENV))/bin/python
+verify-jax: $(VENV)/installed-verify $(XLA_VENV)/installed $(CUDA_VENV)/installed
 	KERAS_BACKEND=jax $(PYTEST) -m verify -rP
 
 verify-torch: $(VENV)/installed-verify $(XLA_VENV)/installed
@@ -65,6 +67,12 @@ $(VENV)/installed-%: pyproject.toml $(VENV)/pyvenv.cfg
 $(XLA_VENV)/installed: pyproject.toml | $(filter $(LOCAL_UV),$(UV))
 	$(UV) venv --clear --python "$(XLA_PYTHON)" $(XLA_VENV)
 	$(UV) pip install --quiet --compile-bytecode --python $(XLA_VENV)/bin/python -e ".[xla]" pytest
+	touch $@
+
+# XLA's GPU compiler needs no GPU. Its plugin has its own environment, since JAX would try to load it.
+$(CUDA_VENV)/installed: pyproject.toml | $(filter $(LOCAL_UV),$(UV))
+	$(UV) venv --clear --python "$(PYTHON)" $(CUDA_VENV)
+	$(UV) pip install --quiet --compile-bytecode --python $(CUDA_VENV)/bin/python -e ".[cuda]"
 	touch $@
 
 # Checked on every run. A missing or broken environment, or one of another Python, is recreated.

@@ -154,10 +154,12 @@ def simulate_gpu(gpu: GpuSpec, count: int = 1) -> Iterator[None]:
         yield
 
 
-def compile_for_gpu(gpu: GpuSpec, jitted: Callable, *arguments: Any) -> jax.stages.Compiled:
+def compile_for_gpu(
+    gpu: GpuSpec, jitted: Callable, *arguments: Any, options: dict | None = None
+) -> jax.stages.Compiled:
     """Compiles a `jax.jit` function for one GPU, given trees of arrays or of their shapes."""
     sharding = jax.sharding.make_single_device_sharding(create_devices(gpu)[0])
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )
-    return jitted.lower(*shapes).compile()
+    return jitted.lower(*shapes).compile(options)

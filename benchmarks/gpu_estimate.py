@@ -18,15 +18,19 @@ from gpu_compiler import GPUS, GpuSpec, compile_for_gpu, configure_xla, simulate
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 
+def get_precision(gpu: GpuSpec) -> str:
+    return "bfloat16" if gpu.capability >= (8, 0) else "float16"
+
+
 def compile_train_step(
     gpu: GpuSpec, architecture: Any, batch_size: int, **compile_options: Any
 ) -> tuple[jax.stages.Compiled, Any]:
     """Returns the step that `pretrain` would run on `gpu`, and its `ExecutionPlan`."""
     from abstract import build_abstract_step
 
-    from keras_nanochat.backends.jax import train_step
+    from keras_nanochat.backends.jax import devices, train_step
 
-    precision = "bfloat16" if gpu.capability >= (8, 0) else "float16"
+    precision = get_precision(gpu)
     with simulate_gpu(gpu):
         lm, state, data = build_abstract_step(
             architecture, batch_size, precision, **compile_options
@@ -34,7 +38,8 @@ def compile_train_step(
         if precision == "float16":
             data[0]["loss_scale"] = jax.ShapeDtypeStruct((), "float32")
         lm.planner.plan_run(token_count=0, is_masked=False)
-        compiled = compile_for_gpu(gpu, train_step.jit_train_step(lm, state), state, data)
+        step, options = train_step.jit_train_step(lm, state), devices.get_compiler_options()
+        compiled = compile_for_gpu(gpu, step, state, data, options=options)
         return compiled, lm.get_execution_plan((batch_size, architecture.max_sequence_length))
 
 
@@ -44,7 +49,11 @@ def estimate_training(gpu: GpuSpec, architecture: Any, arguments: argparse.Names
 
     matmul_dtype = "float8" if arguments.fp8 else None
     compiled, plan = compile_train_step(
-        gpu, architecture, arguments.batch_size, matmul_dtype=matmul_dtype
+        gpu,
+        architecture,
+        arguments.batch_size,
+        matmul_dtype=matmul_dtype,
+        micro_batch_size=arguments.micro_batch_size,
     )
     hlo_text = compiled.as_text()
     seconds = gpu_roofline.print_estimate(hlo_text, gpu)
@@ -66,11 +75,11 @@ def main() -> None:
     parser.add_argument("--gpu", choices=GPUS, default="h100")
     parser.add_argument("--depth", type=int, default=12)
     parser.add_argument("--batch-size", type=int, required=True, help="in sequences")
+    parser.add_argument("--micro-batch-size", type=int, help="default: the planner's choice")
     parser.add_argument("--fp8", action="store_true", help="train with FP8 matmuls")
     parser.add_argument("--hlo", type=Path, help="write the optimized HLO to this file")
     arguments = parser.parse_args()
     configure_xla()
-    sys.modules.setdefault("tensorflow", None)  # keras-hub would import it
     import keras_nanochat as kn
 
     architecture = kn.Architecture.from_depth(arguments.depth)

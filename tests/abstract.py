@@ -8,10 +8,14 @@ import keras_nanochat as kn
 from keras_nanochat.backends.jax import train_step
 
 
-def build_abstract_step(architecture, batch_size, precision="bfloat16", **compile_options):
-    """Returns a model without allocated weights, and the abstract state and batch of its step."""
+def build_abstract_step(model, batch_size, precision="bfloat16", **compile_options):
+    """Returns a model without allocated weights, and the abstract state and batch of its step.
+
+    `model` is an `Architecture`, or an existing backbone.
+    """
     with keras.StatelessScope(initialize_variables=False):
-        backbone = kn.NanochatBackbone(**vars(architecture))
+        is_built = isinstance(model, kn.NanochatBackbone)
+        backbone = model if is_built else kn.NanochatBackbone(**vars(model))
     lm = kn.NanochatCausalLM(backbone, compile=False)
     lm.compile(precision=precision, **compile_options)
     with keras.StatelessScope(initialize_variables=False):
@@ -26,7 +30,7 @@ def build_abstract_step(architecture, batch_size, precision="bfloat16", **compil
         return jax.ShapeDtypeStruct(variable.shape, variable.dtype, sharding=layout)
 
     def make_abstract_array(dtype):
-        shape = (batch_size, architecture.max_sequence_length)
+        shape = (batch_size, backbone.architecture.max_sequence_length)
         layout = distribution and distribution.get_data_layout(shape).backend_layout
         return jax.ShapeDtypeStruct(shape, np.dtype(dtype), sharding=layout)
 

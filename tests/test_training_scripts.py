@@ -1,6 +1,5 @@
 """The notebooks: their install cells against a mock of pip, and the rest in a real kernel."""
 
-import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -9,14 +8,15 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from helpers import BACKEND, generate_conversations, write_jsonl
+from helpers import generate_conversations, write_jsonl
 from packaging.requirements import Requirement
 
 import keras_nanochat as kn
 from keras_nanochat.data.discovery.climbmix import CLIMBMIX
 
 TRAINING_DIRECTORY = Path(__file__).parents[1] / "training"
-BACKEND_BY_NOTEBOOK = {"kaggle_v5e8": "jax", "colab_one_chip": "jax", "free_gpu": "torch"}
+NOTEBOOK_NAMES = ("kaggle_v5e8", "colab_one_chip", "free_gpu")
+pytestmark = pytest.mark.one_backend
 
 
 def read_notebook(name):
@@ -81,17 +81,15 @@ def flags(hub, tmp_path, monkeypatch):
     return {"depth": 1, "chat_data": str(chat_data), "tasks": "none"}
 
 
-@pytest.mark.one_backend
 def test_notebooks_are_valid_and_share_their_last_cells():
-    assert {path.stem for path in TRAINING_DIRECTORY.glob("*.ipynb")} == {*BACKEND_BY_NOTEBOOK}
-    notebooks = list(map(read_notebook, BACKEND_BY_NOTEBOOK))
+    assert {path.stem for path in TRAINING_DIRECTORY.glob("*.ipynb")} >= {*NOTEBOOK_NAMES}
+    notebooks = list(map(read_notebook, NOTEBOOK_NAMES))
     for notebook in notebooks:
         nbformat.validate(notebook)
         assert notebook.cells[-6:] == notebooks[0].cells[-6:]
 
 
-@pytest.mark.one_backend
-@pytest.mark.parametrize("name", BACKEND_BY_NOTEBOOK)
+@pytest.mark.parametrize("name", NOTEBOOK_NAMES)
 def test_install_cell_accepts_a_git_url_or_a_wheel(name, tmp_path, monkeypatch):
     (wheel := tmp_path / "my files.whl").touch()
     urls = {
@@ -110,28 +108,23 @@ def test_install_cell_accepts_a_git_url_or_a_wheel(name, tmp_path, monkeypatch):
         run_install_cell(name, str(wheel), monkeypatch, exit_status=1)
 
 
-@pytest.mark.one_backend
-def test_gpu_install_cell_keeps_torch_and_upgrades_the_jax_plugin_with_jax(tmp_path, monkeypatch):
+def test_gpu_install_cell_upgrades_the_jax_plugin_with_jax(tmp_path, monkeypatch):
     (directory := tmp_path / "jax_cuda12_plugin-0.7.2.dist-info").mkdir()
     (directory / "METADATA").write_text("Name: jax-cuda12-plugin\nVersion: 0.7.2\n")
     monkeypatch.syspath_prepend(tmp_path)
     requirements = run_install_cell("free_gpu", "https://example.com/a.whl", monkeypatch)
-    expected = [f"torch=={importlib.metadata.version('torch')}", "jax[cuda12-local]"]
-    assert list(map(str, requirements[1:3])) == expected
+    assert list(map(str, requirements[1:])) == ["jax[cuda12]"]
 
 
 @pytest.mark.verify
 @pytest.mark.parametrize("name", ["colab_one_chip", "free_gpu"])
 def test_notebook_ends_in_a_chat(name, flags, corpus, tmp_path):
-    if BACKEND_BY_NOTEBOOK[name] != BACKEND:
-        pytest.skip("The notebook selects the other backend.")
     flags["data"] = str(corpus / "shard_00000.parquet")  # so small that the run ends early
     outputs = run_notebook(name, tmp_path, f"OUTPUT, FLAGS = Path({str(tmp_path)!r}), {flags!r}")
     check_finished_outputs(outputs, tmp_path / "nanochat-ten-minute")
 
 
 @pytest.mark.verify
-@pytest.mark.skipif(BACKEND != "jax", reason="The notebook selects JAX.")
 def test_kaggle_notebook_downloads_shards_and_continues_from_its_output(
     flags, hub, corpus, tmp_path
 ):
@@ -144,8 +137,8 @@ def test_kaggle_notebook_downloads_shards_and_continues_from_its_output(
         paths = {name: str(session / name) for name in ("scratch", "download_directory")}
         # With a low reported speed, the plan has few steps.
         setup_source = f"""
-from keras_nanochat.commands import speedrun_hardware, speedrun_plan
-speedrun_hardware.measure_throughput = lambda **_: speedrun_plan.Throughput(6e8, 1.0, 1)
+from keras_nanochat.commands.speedrun import hardware, plan
+hardware.measure_throughput = lambda **_: plan.Throughput(6e8, 1.0, 1)
 INPUT, OUTPUT = Path({str(tmp_path / "input")!r}), Path({str(session / "working")!r})
 FLAGS = {flags | paths | session_flags!r}"""
         return run_notebook("kaggle_v5e8", tmp_path, setup_source)

@@ -204,6 +204,12 @@ class Matmul(Protocol):
     def compute_tanh(self, logits: Tensor) -> Tensor:
         """Returns tanh, for the soft cap."""
 
+    def compute_row_mean(self, values: Tensor) -> Tensor:
+        """Returns the mean over the last axis, in a shape that broadcasts against `values`."""
+
+    def materialize(self, values: Tensor, min_size: int = ...) -> Tensor:
+        """Returns `values`, which a GPU's compiler must store if it has `min_size` elements."""
+
     def compute_linear(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         """Returns `inputs @ kernel` in the dtype that both have."""
 

@@ -58,7 +58,7 @@ def find_setup_problems(device: DeviceInfo) -> Iterator[str]:
             )
 
 
-def measure_attention_error(dtype: str, window: int, sequence_length: int = 1100) -> float:
+def measure_attention_error(dtype: str, sequence_length: int, window: int) -> float:
     """Returns the selected kernel's largest relative error, over its output and gradients."""
     rng = np.random.default_rng(0)
     arrays = [rng.normal(0, 0.4, (1, sequence_length, heads, 128)) for heads in (2, 1, 1, 2)]
@@ -150,7 +150,10 @@ def doctor() -> dict[str, Any]:
     previous_distribution = keras.distribution.distribution()
     try:
         keras.distribution.set_distribution(None)
-        error = float(np.max([measure_attention_error(dtype, window) for window in (300, 2048)]))
+        # A window at a length that needs padding, and full attention in training's largest blocks
+        is_cpu = device.platform == "cpu"
+        shapes = [(300, 70), (256, 256)] if is_cpu else [(1100, 300), (2048, 2048)]
+        error = float(np.max([measure_attention_error(dtype, *shape) for shape in shapes]))
         report["attention_error"] = error
         if not error <= TOLERANCES[dtype]:
             problems.append(f"{kernel.name} has relative error {error:.2g}. Do not train.")

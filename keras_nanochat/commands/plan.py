@@ -20,7 +20,7 @@ POOL_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRA
 
 def compute_pool_bytes(accelerator: AcceleratorSpec) -> float:
     """Returns the memory that the active backend can allocate on `accelerator`."""
-    if accelerator.names[0].startswith("tpu") or keras.backend.backend() != "jax":
+    if not accelerator.is_gpu or keras.backend.backend() != "jax":
         return accelerator.memory_bytes
     fractions = filter(None, map(os.environ.get, POOL_FRACTION_VARIABLES))
     return float(next(fractions, JAX_GPU_POOL_FRACTION)) * accelerator.memory_bytes
@@ -49,7 +49,10 @@ def plan(**flags: Any) -> dict[str, Any]:
         raise ValueError(f"mfu={settings.mfu} must be above 0 and at most 1, as in 0.4 for 40%.")
     architecture, length = settings.build_architecture(), settings.max_seq_len
     replica_count = device_count // settings.model_parallel
-    mesh = estimates.MeshShape(replica_count, settings.model_parallel, settings.layout != "data")
+    is_sharded = settings.layout != "data"
+    mesh = estimates.MeshShape(
+        replica_count, settings.model_parallel, is_sharded, accelerator.is_gpu
+    )
     batch_tokens = settings.compute_batch_tokens(architecture)
     total_steps = settings.compute_total_steps(architecture)
     replica_batch_size = math.ceil(batch_tokens // length / replica_count)

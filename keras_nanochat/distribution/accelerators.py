@@ -11,6 +11,11 @@ class AcceleratorSpec(NamedTuple):
     peak_flops: float  # FLOP/s in dense bfloat16, or float16 where it has no bfloat16
     memory_bytes: float
 
+    @property
+    def is_gpu(self) -> bool:
+        """Whether this is a GPU, and not a TPU."""
+        return not self.names[0].startswith("tpu")
+
 
 # The first match counts, so a name comes before any that it contains. A TPU's memory is
 # that of `pallas.tpu.get_tpu_info`.

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.execution import ExecutionPlan
 
-# Stored for the backward pass, for each token, layer and channel. Fitted to XLA's analysis on a
-# CPU, which keeps most activations in float32 whatever the compute dtype.
-ACTIVATION_BYTES = 78
+# Stored for the backward pass, for each token, layer and channel, as fitted to XLA's analysis. Its
+# GPU compiler keeps the compute dtype. Its CPU compiler, which stands in for a TPU's, uses float32.
+ACTIVATION_COUNT = 19.5
 SHARDED_FRACTION = 0.7  # Tensor parallelism shards the heads and the MLP, not the residual stream.
-CHECKPOINTED_ACTIVATION_BYTES = 10  # only each layer's input and embeddings
+CHECKPOINTED_ACTIVATION_COUNT = 2.5  # only each layer's input and embeddings
+GPU_CHUNK_LOGITS = 2**27  # Each chunk reads and writes the head's full float32 gradient.
 USABLE_MEMORY_FRACTION = 0.9  # of the backend's memory pool, which leaves room for fragmentation
 MAX_MICRO_BATCH_TOKENS = 2**15  # A larger micro-batch has little overhead left to save.
 
@@ -21,6 +22,7 @@ class MeshShape(NamedTuple):
     replica_count: int = 1
     model_parallel: int = 1
     fully_sharded: bool = True
+    is_gpu: bool = False
 
     @property
     def device_count(self) -> int:
@@ -46,15 +48,26 @@ def estimate_device_bytes(
     gradients = 4 * matrices + table_bytes * model.embedding_parameters
     is_copied = item_bytes == 2 or shard_count > mesh.model_parallel  # cast, gathered or both
     token_count = plan.micro_batch_size * length
-    layer_bytes = ACTIVATION_BYTES * (1 - SHARDED_FRACTION * (1 - 1 / mesh.model_parallel))
+    activation_bytes = item_bytes if mesh.is_gpu else 4
+    layer_bytes = (
+        ACTIVATION_COUNT * activation_bytes * (1 - SHARDED_FRACTION * (1 - 1 / mesh.model_parallel))
+    )
     channel_bytes = layer_bytes * model.num_layers
     if plan.recompute:
-        channel_bytes = layer_bytes + CHECKPOINTED_ACTIVATION_BYTES * model.num_layers
+        channel_bytes = (
+            layer_bytes + CHECKPOINTED_ACTIVATION_COUNT * activation_bytes * model.num_layers
+        )
     logit_count = token_count * model.padded_vocabulary_size
     head = (4 + item_bytes) * min(logit_count, plan.chunk_logits)
     if logit_count > plan.chunk_logits:  # the loop's accumulator, and one chunk's gradient
         head += 8 * model.head_parameters
     passes = token_count * model.hidden_dim * channel_bytes
+    # One layer's banded attention scores. The CPU's fit includes them, except with checkpointing.
+    is_banded = plan.dtype != "bfloat16" or model.use_document_mask
+    if is_banded if mesh.is_gpu else plan.recompute:
+        passes += (
+            (4 if plan.dtype == "float16" else 8) * token_count * model.num_query_heads * length
+        )
     passes += item_bytes * matrices if is_copied else 0
     muon = 12 * model.scaling_parameters / mesh.device_count
     return round(state + gradients + max(passes + head / mesh.model_parallel, muon))
@@ -80,6 +93,8 @@ def select_execution_plan(
     """
     cost = functools.partial(estimate_communication_bytes, model, mesh, batch_tokens=batch_tokens)
     budget = USABLE_MEMORY_FRACTION * memory_bytes
+    if mesh.is_gpu:
+        candidates = [plan._replace(chunk_logits=GPU_CHUNK_LOGITS) for plan in candidates]
     for candidate in candidates:
         for plan in sorted([candidate, candidate._replace(gather_tables=True)], key=cost):
             if estimate_device_bytes(model, mesh, plan, length) <= budget:
@@ -92,7 +107,9 @@ def list_execution_plans(
 ) -> list[ExecutionPlan]:
     """Returns plans for one replica's `batch_size`, fastest first. None leaves a choice open."""
     if micro_batch_size is None:
-        sizes = list_divisors(batch_size, MAX_MICRO_BATCH_TOKENS // length)
+        # float16 is for GPUs as slow as a T4, on which half as many tokens hide the overhead.
+        max_tokens = MAX_MICRO_BATCH_TOKENS // (2 if dtype == "float16" else 1)
+        sizes = list_divisors(batch_size, max_tokens // length)
     elif micro_batch_size >= batch_size or batch_size % micro_batch_size == 0:
         sizes, recompute = [min(micro_batch_size, batch_size)], bool(recompute)
     else:

@@ -58,9 +58,10 @@ def _compute_rotary_table(architecture: Architecture, sequence_length: int) -> n
 
 def _rotate_heads(heads: Tensor, rotary: Tensor) -> Tensor:
     """Rotates channels i and i + D/2 by the negated angle, which upstream's weights require."""
-    cos, sin = rotary[..., :1, :], rotary[..., 1:, :]
-    first, second = ops.split(cast_to_float32(heads), 2, axis=-1)
-    return ops.concatenate([first * cos + second * sin, second * cos - first * sin], axis=-1)
+    cos, sin = rotary[..., None, :1, :], rotary[..., None, 1:, :]
+    halves = ops.reshape(cast_to_float32(heads), (*heads.shape[:-1], 2, -1))
+    signed_sin = ops.concatenate([sin, -sin], axis=-2)
+    return ops.reshape(halves * cos + ops.flip(halves, axis=-2) * signed_sin, heads.shape)
 
 
 class NanochatAttention(NanochatLayer):
@@ -109,6 +110,15 @@ class NanochatAttention(NanochatLayer):
         """Encodes the positions of `[B, T, H, D]` queries or keys."""
         return _rotate_heads(heads, rotary)
 
+    def _rotate_and_normalize(self, heads: Tensor, rotary: Tensor, scale: float) -> Tensor:
+        epsilon = self.architecture.norm_epsilon
+        if type(self).apply_rotary is NanochatAttention.apply_rotary:
+            # A rotation commutes with the norm, and this order stores no rotated tensor.
+            outputs = self.apply_rotary(apply_rms_norm(heads, epsilon), rotary)
+        else:
+            outputs = apply_rms_norm(self.apply_rotary(heads, rotary), epsilon)
+        return cast_to_dtype_of(outputs * scale, heads)
+
     def call(
         self,
         inputs: Tensor,
@@ -120,21 +130,20 @@ class NanochatAttention(NanochatLayer):
         """Maps normalized `[B, T, C]` inputs to the update of the residual stream."""
         config = self.architecture
         shape = (*inputs.shape[:2], -1, config.head_dim)
+        # Slicing first lets the projections' matmuls sum their input gradients in place.
+        gate_inputs = inputs[..., : config.value_gate_channels]
         query = ops.reshape(linear(self.query_dense, inputs), shape)  # [B, T, H, D]
         key = ops.reshape(linear(self.key_dense, inputs), shape)  # [B, T, K, D]
         value = ops.reshape(linear(self.value_dense, inputs), shape)
         if self.has_value_embedding:
-            gate = linear(self.gate_dense, inputs[..., : config.value_gate_channels])  # [B, T, K]
+            gate = linear(self.gate_dense, gate_inputs)  # [B, T, K]
             gate = config.value_gate_scale * ops.sigmoid(cast_to_float32(gate))
             gate = cast_to_dtype_of(gate[..., None], value)
             value = value + gate * ops.reshape(value_embedding, shape)
-
-        def rotate_and_normalize(heads: Tensor, scale: float) -> Tensor:
-            rotated = self.apply_rotary(heads, rotary)
-            return cast_to_dtype_of(apply_rms_norm(rotated, scale, config.norm_epsilon), inputs)
-
         # The attention kernels expect queries that are already scaled by 1 / sqrt(D).
-        query = rotate_and_normalize(query, config.query_key_scale * config.head_dim**-0.5)
-        key = rotate_and_normalize(key, config.query_key_scale)
+        query = self._rotate_and_normalize(
+            query, rotary, config.query_key_scale * config.head_dim**-0.5
+        )
+        key = self._rotate_and_normalize(key, rotary, config.query_key_scale)
         outputs = attend(query, key, value, self.window)
         return linear(self.output_dense, ops.reshape(outputs, inputs.shape))

@@ -13,10 +13,10 @@ from keras_nanochat.model.ops import (
     Linear,
     NanochatLayer,
     apply_linear,
-    apply_rms_norm,
     cast_to_dtype_of,
     cast_to_float32,
     compute_float32_kernel,
+    flatten_tokens,
     make_gate_initializer,
 )
 
@@ -44,11 +44,14 @@ class NanochatEntry(NanochatLayer):
 
         Tokens at which the `[B, T]` mask `is_document_start` is True get no smear.
         """
-        epsilon = self.architecture.norm_epsilon
-        x = apply_rms_norm(inputs, epsilon=epsilon)
+        x = self.apply_norm(inputs, "embedding_norm")
         if not self.architecture.use_smear:
             return x
-        first = ops.zeros_like(x[:, :1]) if prefix is None else apply_rms_norm(prefix, 1, epsilon)
+        first = (
+            ops.zeros_like(x[:, :1])
+            if prefix is None
+            else self.apply_norm(prefix, "embedding_norm")
+        )
         previous = ops.concatenate([first, x[:, :-1]], axis=1)
         gate = ops.sigmoid(cast_to_float32(linear(self.smear_gate, x[..., :SMEAR_GATE_CHANNELS])))
         if is_document_start is not None:
@@ -103,8 +106,8 @@ class NanochatExit(NanochatLayer):
         if not self.architecture.use_backout:
             return self.apply_norm(inputs, "final_norm")
         backout = cast_to_float32(self.backout_lambda) * cast_to_float32(middle)
-        normalized = self.apply_norm(cast_to_float32(inputs) - backout, "final_norm")
-        return cast_to_dtype_of(normalized, inputs)
+        x = cast_to_dtype_of(cast_to_float32(inputs) - backout, inputs)
+        return self.apply_norm(backends.matmul.materialize(x), "final_norm")
 
     def compute_output_shape(self, inputs_shape: tuple) -> tuple:
         return inputs_shape
@@ -129,9 +132,8 @@ class NanochatExit(NanochatLayer):
     def _apply_head(self, hidden: Tensor, linear: Linear) -> Tensor:
         if self.head is not None:
             return linear(self.head, hidden)
-        matrix = ops.reshape(hidden, (-1, self.architecture.hidden_dim))
         table = self._compute_tied_table(hidden)
-        logits = backends.matmul.compute_matmul(matrix, table, transpose_right=True)
+        logits = backends.matmul.compute_matmul(flatten_tokens(hidden), table, transpose_right=True)
         return ops.reshape(logits, (*hidden.shape[:-1], table.shape[0]))
 
     def compute_logits(self, hidden: Tensor, linear: Linear = apply_linear) -> Tensor:

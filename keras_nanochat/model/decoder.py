@@ -13,6 +13,7 @@ from keras_nanochat.model.attention import Attend, NanochatAttention
 from keras_nanochat.model.ops import (
     Linear,
     NanochatLayer,
+    add_residual,
     apply_linear,
     cast_to_dtype_of,
     cast_to_float32,
@@ -120,10 +121,11 @@ class NanochatDecoder(NanochatLayer):
         if self.architecture.use_residual_scalars:
             residual = cast_to_float32(self.residual_lambda) * cast_to_float32(x)
             x0_term = cast_to_float32(self.x0_lambda) * cast_to_float32(x0)
-            x = cast_to_dtype_of(residual + x0_term, x)
+            x = backends.matmul.materialize(cast_to_dtype_of(residual + x0_term, x))
         normalized = self.apply_norm(x, "attention_norm")
-        x = x + self.attention(normalized, rotary, value_embedding, attend=attend, linear=linear)
-        return x + self.apply_mlp(self.apply_norm(x, "feedforward_norm"), linear)
+        update = self.attention(normalized, rotary, value_embedding, attend=attend, linear=linear)
+        x = add_residual(x, update)
+        return add_residual(x, self.apply_mlp(self.apply_norm(x, "feedforward_norm"), linear))
 
     def compute_output_shape(self, inputs_shape: tuple) -> tuple:
         return inputs_shape

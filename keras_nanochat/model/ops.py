@@ -4,6 +4,7 @@ Shape legend: B batch size, T sequence length, C hidden dimension, H query heads
 D head dimension, V vocabulary size, S KV cache slots.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -67,11 +68,10 @@ class NanochatLayer(keras.layers.Layer):
 
     def apply_norm(self, inputs: Tensor, name: str) -> Tensor:
         """Applies the norm `name` to `[B, T, C]` inputs, and returns their dtype."""
-        epsilon = self.architecture.norm_epsilon
-        if name not in self.norm_scales:
-            return apply_rms_norm(inputs, epsilon=epsilon)
-        normalized = apply_rms_norm(cast_to_float32(inputs), epsilon=epsilon)
-        return cast_to_dtype_of(normalized * cast_to_float32(self.norm_scales[name]), inputs)
+        outputs = apply_rms_norm(inputs, self.architecture.norm_epsilon)
+        if name in self.norm_scales:
+            outputs = outputs * cast_to_float32(self.norm_scales[name])
+        return cast_to_dtype_of(outputs, inputs)
 
 
 def make_uniform_initializer(stddev: float) -> keras.Initializer:
@@ -130,8 +130,36 @@ def cast_to_float32(value: Tensor) -> Tensor:
     return ops.cast(value, "float32")
 
 
-def apply_rms_norm(inputs: Tensor, scale: float = 1.0, epsilon: float = NORM_EPSILON) -> Tensor:
-    """Applies RMSNorm without a learned weight over the last axis, computing in float32."""
-    x = cast_to_float32(inputs)
-    factor = ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + epsilon)
-    return cast_to_dtype_of(x * (factor if scale == 1 else factor * scale), inputs)
+def flatten_tokens(values: Tensor) -> Tensor:
+    """Returns `[..., C]` values as an `[N, C]` matrix."""
+    return ops.reshape(values, (-1, values.shape[-1]))
+
+
+def add_residual(stream: Tensor, update: Tensor) -> Tensor:
+    """Adds as matrices, so that the matmul of `update` can add `stream` without a copy of it."""
+    return ops.reshape(flatten_tokens(stream) + flatten_tokens(update), stream.shape)
+
+
+def apply_rms_norm(inputs: Tensor, epsilon: float = NORM_EPSILON) -> Tensor:
+    """Applies RMSNorm without a learned weight over the last axis, and returns float32."""
+    return _define_rms_norm(epsilon)(inputs)
+
+
+@functools.cache
+def _define_rms_norm(epsilon: float) -> Callable[[Tensor], Tensor]:
+    """Its gradient is one pass over the inputs. Autodiff would store float32 intermediates."""
+
+    def compute_forward(inputs: Tensor) -> tuple[Tensor, tuple]:
+        x = cast_to_float32(inputs)
+        return x * ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + epsilon), (inputs,)
+
+    def compute_backward(residuals: tuple, d_outputs: Tensor) -> tuple[Tensor]:
+        x = backends.matmul.materialize(flatten_tokens(residuals[0]))
+        x = cast_to_float32(ops.reshape(x, d_outputs.shape))
+        inverse_square = 1 / (backends.matmul.compute_row_mean(x * x) + epsilon)
+        # The outputs do not depend on the length of x, so the gradient has no component along x.
+        radial = backends.matmul.compute_row_mean(d_outputs * x) * inverse_square
+        d_inputs = (d_outputs - x * radial) * ops.sqrt(inverse_square)
+        return (cast_to_dtype_of(d_inputs, residuals[0]),)
+
+    return backends.gradients.define_gradient(compute_forward, compute_backward)

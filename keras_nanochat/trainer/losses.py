@@ -11,29 +11,55 @@ from keras import ops
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, matmul, train_step
-from keras_nanochat.backends.common import CallRegion
+from keras_nanochat.backends.common import CallRegion, Function
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.execution import ExecutionPlan
-from keras_nanochat.model.extensions.low_precision import PASSES, supports_8bit
+from keras_nanochat.model.extensions.low_precision import (
+    compute_scale,
+    quantize_tensor,
+    supports_8bit,
+)
 from keras_nanochat.model.ops import cast_to_dtype_of, cast_to_float32
 from keras_nanochat.model.padding import compute_padding_permutation
 
 
-def _forward_head(hidden: Tensor, kernel: Tensor) -> tuple[Tensor, tuple]:
-    return matmul.compute_rounded_matmul(hidden, kernel), (hidden, kernel)
+def _quantize_head(hidden: Tensor, kernel: Tensor, weights: Tensor) -> list[Tensor]:
+    """Returns what all chunks share in FP8: the kernel, its transpose, and the three scales."""
+    values, kernel_scale = quantize_tensor(kernel, "float8_e4m3fn")
+    # No logit's gradient exceeds its token's weight, so their maximum need not be computed.
+    scales = compute_scale(hidden, "float8_e4m3fn"), compute_scale(weights, "float8_e5m2")
+    return [values, ops.transpose(values), kernel_scale, *scales]
 
 
-def _backward_head(residuals: tuple, d_raw: Tensor) -> tuple[Tensor, Tensor]:
-    hidden, kernel = residuals
-    d_hidden = matmul.compute_rounded_matmul(d_raw, kernel, transpose_right=True)
-    return d_hidden, matmul.compute_matmul(ops.transpose(hidden), d_raw)
+def _apply_head(hidden: Tensor, kernel: Tensor) -> tuple[Tensor, Function]:
+    """Returns the logits, and a function from their gradient to those of the two operands."""
+
+    def pull_back(d_raw: Tensor) -> tuple[Tensor, Tensor]:
+        d_raw = cast_to_dtype_of(d_raw, hidden)
+        d_hidden = matmul.compute_rounded_matmul(d_raw, kernel, transpose_right=True)
+        return d_hidden, matmul.compute_matmul(ops.transpose(hidden), d_raw)
+
+    return matmul.compute_rounded_matmul(hidden, kernel), pull_back
+
+
+def _apply_float8_head(hidden: Tensor, *head: Tensor) -> tuple[Tensor, Function]:
+    kernel, transposed_kernel, kernel_scale, hidden_scale, gradient_scale = head
+    inputs = quantize_tensor(hidden, "float8_e4m3fn", hidden_scale)
+    multiply = matmul.compute_scaled_matmul
+
+    def pull_back(d_raw: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = quantize_tensor(d_raw, "float8_e5m2", gradient_scale)
+        d_hidden = multiply(gradient, (transposed_kernel, kernel_scale), d_raw.dtype)
+        return d_hidden, multiply((inputs[0].T, hidden_scale), gradient, d_raw.dtype)
+
+    return multiply(inputs, (kernel, kernel_scale), hidden.dtype, True), pull_back
 
 
 def _add_chunk(
     architecture: Architecture,
-    use_float8: bool,
+    apply_head: Function,
     sums: list[Tensor],
-    kernel: Tensor,
+    head: list[Tensor],
     hidden: Tensor,
     targets: Tensor,
     weights: Tensor,
@@ -43,16 +69,15 @@ def _add_chunk(
     Returns the new sums and the gradient of `hidden`. With one sum, computes no gradient.
     """
     cap, tanh = architecture.logit_soft_cap, matmul.compute_tanh
-    forward, backward = PASSES["float8"] if use_float8 else (_forward_head, _backward_head)
-    vocabulary_ids = ops.arange(kernel.shape[1], dtype="int32")
+    vocabulary_ids = ops.arange(head[0].shape[1], dtype="int32")
 
     def exponentiate_logits(logits: Tensor) -> Tensor:
         """Capped logits cannot overflow, so there is no need to subtract their maximum."""
-        if architecture.vocabulary_size == kernel.shape[1]:
+        if architecture.vocabulary_size == head[0].shape[1]:
             return ops.exp(logits)
         return ops.where(vocabulary_ids < architecture.vocabulary_size, ops.exp(logits), 0.0)
 
-    raw_logits, residuals = forward(hidden, kernel)  # [N, V]
+    raw_logits, pull_back = apply_head(hidden, *head)  # [N, V]
     # tanh is odd, so the signs cancel. They keep this pass apart from the gradient's: a
     # compiler that saw the same expression twice would store two more [N, V] tensors.
     logits = -cap * tanh(cast_to_float32(raw_logits) * (-1 / cap))
@@ -65,13 +90,13 @@ def _add_chunk(
     tanh_logits = tanh(cast_to_float32(raw_logits) * (1 / cap))
     d_logits = exponentiate_logits(cap * tanh_logits) * (weights / normalizer)
     d_logits -= ops.where(vocabulary_ids == targets, weights, 0.0)
-    d_raw = cast_to_dtype_of(d_logits * (1 - tanh_logits * tanh_logits), hidden)
-    d_hidden, d_kernel = backward(residuals, d_raw)
-    return [loss, sums[1] + cast_to_float32(d_kernel)], cast_to_dtype_of(d_hidden, hidden)
+    d_hidden, d_kernel = pull_back(d_logits * (1 - tanh_logits * tanh_logits))
+    return [loss, sums[1] + d_kernel], cast_to_dtype_of(d_hidden, hidden)
 
 
 def _scale_gradients(gradients: tuple[Tensor, ...], loss_gradient: Tensor) -> tuple:
-    return *(x * cast_to_dtype_of(loss_gradient, x) for x in gradients), None, None
+    d_hidden, d_kernel = (x * cast_to_dtype_of(loss_gradient, x) for x in gradients)
+    return matmul.materialize(d_hidden), d_kernel, None, None
 
 
 def compute_fused_cross_entropy(
@@ -89,9 +114,10 @@ def compute_fused_cross_entropy(
     chunk_count = -(-token_count * kernel.shape[1] // plan.chunk_logits)
     chunk_size = -(-token_count // chunk_count)
     use_float8 = plan.matmul_dtype == "float8" and supports_8bit(kernel.shape)
+    apply_head = _apply_float8_head if use_float8 else _apply_head
 
     def compute_chunk(*args: Any) -> tuple:
-        return _add_chunk(architecture, use_float8, *args)
+        return _add_chunk(architecture, apply_head, *args)
 
     def split_into_chunks(values: Tensor, order: Tensor) -> Tensor:
         values = ops.reshape(values, (token_count, -1))
@@ -103,6 +129,7 @@ def compute_fused_cross_entropy(
     def compute_loss_and_gradients(
         hidden: Tensor, kernel: Tensor, targets: Tensor, weights: Tensor
     ) -> tuple[Tensor, tuple]:
+        head = _quantize_head(hidden, kernel, weights) if use_float8 else [kernel]
         order = step_count = None
         if plan.skip_masked_tokens:
             is_target = ops.reshape(weights != 0, (1, token_count))
@@ -110,7 +137,7 @@ def compute_fused_cross_entropy(
             step_count = (ops.sum(is_target) + chunk_size - 1) // chunk_size
 
         def add_chunk(sums: list[Tensor], chunk: list[Tensor]) -> tuple:
-            return call_region(("loss", use_float8), compute_chunk, sums, kernel, *chunk)
+            return call_region(("loss", use_float8), compute_chunk, sums, head, *chunk)
 
         sums = [ops.zeros(()), *([ops.zeros(kernel.shape)] if differentiable else [])]
         chunks = [split_into_chunks(x, order) for x in (hidden, targets, weights)]

@@ -12,7 +12,6 @@ from keras_nanochat.utils.logging import logger
 # On a CPU, larger values are barely faster and take more memory.
 CPU_MICRO_BATCH_TOKENS = 1024
 CPU_CHUNK_LOGITS = 2**24
-GPU_CHUNK_LOGITS = 2**27  # Each chunk reads and writes the head's full float32 gradient.
 # On a GPU, torch compiles a run that would take this long in eager mode, at this MFU.
 MIN_SECONDS_TO_COMPILE, EAGER_MFU = 120, 0.15
 UNKNOWN_GPU_FLOPS = 50e12
@@ -96,7 +95,9 @@ class ExecutionPlanner:
         plans = estimates.list_execution_plans(dtype, batch_size, length, size, options.recompute)
         is_sharded = sharding.is_sharded_over_replicas(backbone.token_embedding.weights[0])
         model_axis_size = sharding.get_device_count() // replica_count
-        mesh = estimates.MeshShape(replica_count, model_axis_size, is_sharded)
+        mesh = estimates.MeshShape(
+            replica_count, model_axis_size, is_sharded, device.platform == "gpu"
+        )
         plan, _ = estimates.select_execution_plan(
             backbone.architecture, mesh, plans, length, device.memory_bytes or 0, shape[0] * length
         )
@@ -104,13 +105,13 @@ class ExecutionPlanner:
             max_size = min(plan.micro_batch_size, limit.micro_batch_size)
             plan = plan._replace(micro_batch_size=estimates.list_divisors(batch_size, max_size)[0])
             plan = plan._replace(recompute=limit.recompute, gather_tables=False)
-        chunk_logits = {"cpu": CPU_CHUNK_LOGITS, "gpu": GPU_CHUNK_LOGITS}.get(device.platform)
-        plan = plan._replace(chunk_logits=chunk_logits or plan.chunk_logits)
+        plan = plan._replace(attention_block_size=options.attention_block_size)
+        if device.platform == "cpu":
+            plan = plan._replace(chunk_logits=CPU_CHUNK_LOGITS)
         if not training:
             return plan._replace(recompute=False)
         return plan._replace(
             matmul_dtype=options.matmul_dtype,
-            attention_block_size=options.attention_block_size,
             skip_masked_tokens=self._skip_masked_tokens,
             compile_regions=self._compile_regions,
         )

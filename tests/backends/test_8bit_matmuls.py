@@ -86,7 +86,7 @@ def test_int8_decoding_in_bfloat16_quantizes_no_input_on_an_accelerator(
     dense.quantize("int8")
     inputs = ops.cast(np.random.default_rng(0).standard_normal((3, 1, 128)), dtype)
     with backends.devices.override_platform(platform):
-        kernel = dense.kernel.value.T if platform == "cpu" else dense.kernel.value
+        kernel = dense.kernel.value if platform == "tpu" else dense.kernel.value.T
         function = jax.jit(
             lambda x: packed_weights.apply_packed_linear({dense.path: kernel}, dense, x)
         )

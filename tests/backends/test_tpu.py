@@ -267,3 +267,20 @@ def test_tpus_get_a_vmem_limit_unless_the_user_set_one(monkeypatch):
     assert backends.devices.get_compiler_options() == {"xla_tpu_scoped_vmem_limit_kib": "98304"}
     monkeypatch.setenv("LIBTPU_INIT_ARGS", "--xla_tpu_scoped_vmem_limit_kib=65536")
     assert backends.devices.get_compiler_options() == {}
+
+
+def test_evaluation_uses_the_requested_attention_block_size():
+    lm = build_tiny_lm(trained=False)
+    lm.compile(attention_block_size=256)
+    assert lm.get_execution_plan((1, 32), training=False).attention_block_size == 256
+
+
+def test_evaluation_compiles_with_the_devices_options(monkeypatch):
+    monkeypatch.setattr(backends.devices, "get_compiler_options", lambda: {"unknown_option": 1})
+    lm, ids = build_tiny_lm(trained=False, num_layers=1), generate_token_ids(1, 9)
+    for evaluate in (
+        lambda: lm.evaluate(ids, verbose=0),
+        lambda: backends.train_step.compile_stateless(lambda x: x + 1, [])(ids),
+    ):
+        with pytest.raises(jax.errors.JaxRuntimeError, match="unknown_option"):
+            evaluate()

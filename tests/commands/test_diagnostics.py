@@ -75,7 +75,8 @@ def test_plan_matches_xla_memory_analysis(depth, length, device_count, options, 
         backends.train_step.compile_train_step(lm, *arguments)
     )
     print(f"d{depth} {options}: plan {plan['bytes_per_device']:,} bytes, XLA {compiled_bytes:,}")
-    assert plan["bytes_per_device"] == pytest.approx(compiled_bytes, rel=0.25)
+    # An estimate that is too low is the unsafe error: `plan` leaves only 10% of the memory free.
+    assert 0.9 * compiled_bytes <= plan["bytes_per_device"] <= 1.25 * compiled_bytes
 
 
 def test_doctor_passes_and_detects_a_wrong_kernel(monkeypatch):
@@ -101,7 +102,7 @@ def test_doctor_can_train_despite_a_failure_of_8_bit_matmuls(monkeypatch):
     device = DeviceInfo("cpu", "cpu", 1, None, False, ("int8",))
     monkeypatch.setattr(backends.devices, "get_device_info", lambda: device)
     monkeypatch.setattr(doctor, "_compute_training_losses", compute_losses)
-    monkeypatch.setattr(doctor, "measure_attention_error", lambda dtype, window: 0.0)
+    monkeypatch.setattr(doctor, "measure_attention_error", lambda dtype, length, window: 0.0)
     monkeypatch.setattr(doctor, "measure_decoding_error", lambda: 0.0)
     report = kn.doctor()
     assert report["can_train"] and not report["ok"] and "CUBLAS" in report["problems"][0]
@@ -115,7 +116,7 @@ def test_doctor_checks_int8_decoding_on_an_accelerator(monkeypatch):
     device = DeviceInfo("gpu", "gpu", 1, None, True)
     monkeypatch.setattr(backends.devices, "get_device_info", lambda: device)
     monkeypatch.setattr(doctor, "_compute_training_losses", lambda dtype: [2.0, 1.0])
-    monkeypatch.setattr(doctor, "measure_attention_error", lambda dtype, window: 0.0)
+    monkeypatch.setattr(doctor, "measure_attention_error", lambda dtype, length, window: 0.0)
     with backends.devices.override_platform("gpu"):
         assert doctor.measure_decoding_error(use_int8=True) < doctor.MAX_DECODING_ERROR
     monkeypatch.setattr(doctor, "measure_decoding_error", lambda use_int8=False: 3.0 * use_int8)

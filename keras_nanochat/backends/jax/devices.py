@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -17,9 +18,11 @@ from keras_nanochat.utils.logging import logger
 COMPILE_CACHE_BYTES = 2**31
 # By the start of the device's name. Both TPUs have 128 MiB of VMEM, of which a fusion gets 16 or
 # 32 by default. These are the limits that tuned projects such as MaxText use.
-COMPILER_OPTIONS = {
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "TPU v5 lite": {"xla_tpu_scoped_vmem_limit_kib": "50000"},
     "TPU v6 lite": {"xla_tpu_scoped_vmem_limit_kib": "98304"},
+    # Merging the query, key and value matmuls would copy their operands and results.
+    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
 }
 TPU_BUSY_PATTERN = re.compile(r"already in use|resource busy|libtpu_lockfile", re.IGNORECASE)
 FILESYSTEM_ROOT = Path("/")
@@ -117,10 +120,11 @@ def report_unused_accelerator(jax_platforms: str | None) -> None:
     )
 
 
-def get_compiler_options() -> dict[str, str]:
-    """Returns XLA's options for the training step, except those that the environment sets."""
-    device_kind = get_device_info().name
-    options = next((x for kind, x in COMPILER_OPTIONS.items() if device_kind.startswith(kind)), {})
+def get_compiler_options() -> dict[str, Any]:
+    """Returns XLA's options for training and evaluation, except those that the environment sets."""
+    device = get_device_info()
+    name = "gpu" if device.platform == "gpu" else device.name
+    options = next((x for prefix, x in COMPILER_OPTIONS.items() if name.startswith(prefix)), {})
     user_flags = os.environ.get("LIBTPU_INIT_ARGS", "") + os.environ.get("XLA_FLAGS", "")
     return {name: value for name, value in options.items() if name not in user_flags}
 

@@ -1,4 +1,4 @@
-"""Matmuls in the forms that XLA runs fastest.
+"""Matmuls and reductions in the forms that XLA runs fastest.
 
 XLA's CPU backend has a fast bfloat16 kernel only for a float32 result, row-major operands, and a
 left operand that is contracted along its last axis. Anything else silently runs in float32.
@@ -14,9 +14,13 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.typing import DTypeLike
 
 from keras_nanochat.backends.common import Quantized, Tensor
-from keras_nanochat.backends.jax import sharding
+from keras_nanochat.backends.jax import devices, sharding
 from keras_nanochat.backends.jax.devices import get_platform
 from keras_nanochat.backends.jax.gradients import define_gradient
+
+MIN_MATERIALIZED_SIZE = (
+    2**20
+)  # For fewer elements, as in decoding, a launch costs more than a pass.
 
 
 def _compute_einsum(
@@ -55,6 +59,9 @@ def compute_scaled_matmul(
         return (_compute_einsum(left[0], right[0], False) * left[1] * right[1]).astype(dtype)
     precision = None if is_forward else "highest"  # cuBLAS takes the default as fast accumulation.
     sum_dtype = jnp.float32 if dtype == jnp.float16 else dtype  # Unscaled sums overflow float16.
+    if get_platform() == "gpu":  # From this form, XLA passes the scales to cuBLAS.
+        operands = (x.astype(sum_dtype) * scale.astype(sum_dtype) for x, scale in (left, right))
+        return jax.lax.dot(*operands, precision=precision).astype(dtype)
     sums = jax.lax.dot(left[0], right[0], precision=precision, preferred_element_type=sum_dtype)
     return (sums * (left[1] * right[1])).astype(dtype)
 
@@ -62,6 +69,13 @@ def compute_scaled_matmul(
 def compute_decode_matmul(left: Tensor, right: Tensor, transpose_right: bool) -> Tensor:
     """Like `compute_matmul`, in the dtype of `right`, which is large and is not copied."""
     left, row_count = left.astype(right.dtype), left.shape[-2]
+    if (
+        get_platform() == "gpu"
+        and right.ndim == 2
+        and right.shape[1] < 32
+        and right.dtype != "int8"
+    ):
+        return (left[:, None].astype("float32") * right).sum(-1)  # A gate fuses with its neighbors.
     if get_platform() != "cpu":
         return _compute_einsum(left, right, transpose_right)
     if right.dtype == jnp.float32 and transpose_right and row_count == 1:
@@ -85,6 +99,19 @@ def compute_tanh(logits: Tensor) -> Tensor:
     return jnp.tanh(logits)
 
 
+def compute_row_mean(values: Tensor) -> Tensor:
+    mean = values.mean(-1, keepdims=True)
+    # From Ampere on, XLA generates one Triton kernel for a reduction and the code around it, but
+    # only if the result is combined with the reduced tensor itself, as in a softmax.
+    has_triton = get_platform() == "gpu" and devices.get_device_info().has_bfloat16
+    return values - (values - mean) if has_triton else mean
+
+
+def materialize(values: Tensor, min_size: int = MIN_MATERIALIZED_SIZE) -> Tensor:
+    is_needed = get_platform() == "gpu" and values.size >= min_size
+    return jax.lax.optimization_barrier(values) if is_needed else values
+
+
 def _compute_linear_forward(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, tuple]:
     return compute_rounded_matmul(inputs, kernel).astype(inputs.dtype), (inputs, kernel)
 
@@ -105,8 +132,8 @@ def compute_linear(inputs: Tensor, kernel: Tensor) -> Tensor:
 
 
 def _is_transposed() -> bool:
-    """For few tokens, a CPU's kernels read `[out, in]` up to 1.5x as fast as `[in, out]`."""
-    return get_platform() == "cpu"
+    """For few tokens, a CPU reads `[out, in]` faster than `[in, out]`, and a GPU fuses it."""
+    return get_platform() != "tpu"
 
 
 def pack_kernel(kernel: keras.Variable, dtype: str) -> Tensor:

@@ -116,7 +116,8 @@ def make_test_function(model: keras.Model) -> Function:
         return logs, state[-1]
 
     # The trainable paths decide which group of the state holds each weight.
-    compiled = jax.jit(run_test_step, static_argnums=0) if model.jit_compile else run_test_step
+    jit = functools.partial(jax.jit, compiler_options=devices.get_compiler_options())
+    compiled = jit(run_test_step, static_argnums=0) if model.jit_compile else run_test_step
 
     def run_test_batch(_: tuple, iterator: Iterator) -> tuple:
         paths = keras_compat.get_trainable_paths(model)
@@ -165,7 +166,7 @@ def scan_prefix(step_count: Tensor, function: Function, carry: Any, inputs: list
 
 def compile_stateless(function: Function, variables: Variables) -> Function:
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=devices.get_compiler_options())
     def call_stateless(values: list[Tensor], *args: Any) -> Any:
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             return function(*args)

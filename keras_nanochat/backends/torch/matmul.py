@@ -32,6 +32,14 @@ def compute_tanh(logits: Tensor) -> Tensor:
     return 2 * torch.sigmoid(2 * logits) - 1
 
 
+def compute_row_mean(values: Tensor) -> Tensor:
+    return values.mean(-1, keepdim=True)
+
+
+def materialize(values: Tensor, min_size: int = 0) -> Tensor:
+    return values
+
+
 def compute_linear(inputs: Tensor, kernel: Tensor) -> Tensor:
     return inputs @ kernel
 

@@ -14,8 +14,15 @@ from keras import ops
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
+from keras_nanochat.backends.common import Quantized
 from keras_nanochat.backends.verification import check_against_reference
-from keras_nanochat.model.ops import Linear, apply_linear, cast_to_dtype_of, cast_to_float32
+from keras_nanochat.model.ops import (
+    Linear,
+    apply_linear,
+    cast_to_dtype_of,
+    cast_to_float32,
+    flatten_tokens,
+)
 
 MAX_VALUES = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 MIN_MAGNITUDE = 1e-12  # keeps the scale of a tensor of zeros above 0
@@ -23,30 +30,43 @@ MIN_MAGNITUDE = 1e-12  # keeps the scale of a tensor of zeros above 0
 DIMENSION_MULTIPLE, MIN_DIMENSION = 16, 128
 
 
-def _quantize_tensor(values: Tensor, dtype: str, axis: int | None = None) -> tuple[Tensor, Tensor]:
-    """Returns `values / scale` in `dtype`, and `scale`, which is constant along `axis`."""
-    limit = MAX_VALUES[dtype]
+def compute_scale(values: Tensor, dtype: str, axis: int | None = None) -> Tensor:
+    """Returns a scale that brings `values` into the range of `dtype`. It is constant on `axis`."""
     magnitude = cast_to_float32(ops.max(ops.abs(values), axis=axis, keepdims=axis is not None))
-    scale = ops.maximum(magnitude, MIN_MAGNITUDE) / limit
+    scale = ops.maximum(magnitude, MIN_MAGNITUDE) / MAX_VALUES[dtype]
+    # A power of two is exact in bfloat16, in which cuBLAS gets it, and costs FP8 no precision.
+    return scale if dtype == "int8" else ops.exp2(ops.ceil(ops.log2(scale)))
+
+
+def quantize_tensor(values: Tensor, dtype: str, scale: Tensor = None) -> Quantized:
+    """Returns `values / scale` in `dtype`, and `scale`, by default one for the whole tensor."""
+    scale, limit = compute_scale(values, dtype) if scale is None else scale, MAX_VALUES[dtype]
     scaled = ops.clip(cast_to_float32(values) * (1 / scale), -limit, limit)
     return ops.cast(ops.round(scaled) if dtype == "int8" else scaled, dtype), scale
 
 
+def _materialize_if_narrow(values: Tensor, kernel: Tensor) -> Tensor:
+    """Quantizing reads `values` twice. The MLP's wide tensors are cheaper to compute twice."""
+    return backends.matmul.materialize(values) if values.shape[1] == min(kernel.shape) else values
+
+
 def _forward_float8(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, tuple]:
-    left, right = (_quantize_tensor(x, "float8_e4m3fn") for x in (inputs, kernel))
+    left = quantize_tensor(_materialize_if_narrow(inputs, kernel), "float8_e4m3fn")
+    right = quantize_tensor(kernel, "float8_e4m3fn")
     return backends.matmul.compute_scaled_matmul(left, right, inputs.dtype, True), (*left, *right)
 
 
 def _backward_float8(residuals: tuple, output_gradient: Tensor) -> tuple[Tensor, Tensor]:
     inputs, input_scale, kernel, kernel_scale = residuals
-    gradient = _quantize_tensor(output_gradient, "float8_e5m2")
+    gradient = quantize_tensor(_materialize_if_narrow(output_gradient, kernel), "float8_e5m2")
     matmul = functools.partial(backends.matmul.compute_scaled_matmul, dtype=output_gradient.dtype)
     return matmul(gradient, (kernel.T, kernel_scale)), matmul((inputs.T, input_scale), gradient)
 
 
 def _compute_int8_matmul(left: Tensor, right: Tensor) -> Tensor:
-    operands = _quantize_tensor(left, "int8", axis=1), _quantize_tensor(right, "int8", axis=0)
-    return backends.matmul.compute_scaled_matmul(*operands, left.dtype)
+    rows = quantize_tensor(left, "int8", compute_scale(left, "int8", axis=1))
+    columns = quantize_tensor(right, "int8", compute_scale(right, "int8", axis=0))
+    return backends.matmul.compute_scaled_matmul(rows, columns, left.dtype)
 
 
 def _forward_int8(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, tuple]:
@@ -72,8 +92,7 @@ def supports_8bit(kernel_shape: Sequence[int]) -> bool:
 def _apply_8bit_linear(matmul: Callable, dense: keras.layers.Dense, inputs: Tensor) -> Tensor:
     if not supports_8bit((inputs.shape[-1], dense.units)):
         return apply_linear(dense, inputs)
-    flat_inputs = ops.reshape(inputs, (-1, inputs.shape[-1]))
-    outputs = matmul(flat_inputs, cast_to_dtype_of(dense.kernel, inputs))
+    outputs = matmul(flatten_tokens(inputs), cast_to_dtype_of(dense.kernel, inputs))
     return ops.reshape(outputs, (*inputs.shape[:-1], dense.units))
 
 
