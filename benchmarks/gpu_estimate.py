@@ -14,6 +14,7 @@ from typing import Any
 import gpu_roofline
 import jax
 from gpu_compiler import GPUS, GpuSpec, compile_for_gpu, configure_xla, simulate_gpu
+from gpu_decode import estimate_decoding
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -66,7 +67,7 @@ def estimate_training(gpu: GpuSpec, architecture: Any, arguments: argparse.Names
     return hlo_text
 
 
-ESTIMATORS = {"train": estimate_training}
+ESTIMATORS = {"train": estimate_training, "decode": estimate_decoding}
 
 
 def main() -> None:
@@ -77,6 +78,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, required=True, help="in sequences")
     parser.add_argument("--micro-batch-size", type=int, help="default: the planner's choice")
     parser.add_argument("--fp8", action="store_true", help="train with FP8 matmuls")
+    parser.add_argument("--temperature", type=float, default=1.0, help="for decode")
+    parser.add_argument("--top-k", type=int, help="for decode")
     parser.add_argument("--hlo", type=Path, help="write the optimized HLO to this file")
     arguments = parser.parse_args()
     configure_xla()

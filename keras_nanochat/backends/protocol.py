@@ -154,6 +154,9 @@ class Jit(Protocol):
         branch runs on for up to `max_steps` steps, and compiles each value of the integer `branch`.
         """
 
+    def prefers_merged_arrays(self) -> bool:
+        """Returns whether decoding concatenates kernels and KV caches, to save kernel launches."""
+
     def switch_branch(self, index: Tensor, branches: Sequence[Function]) -> Tensor:
         """Returns `branches[index]()`, for an index that the host chose."""
 

@@ -69,7 +69,7 @@ class ModelRunner:
                 layers = self.backbone.get_dense_layers()
                 kernel_paths = {get_stored_kernel(dense).path for dense in layers}
                 self._weights = (
-                    {x.path: packed_weights.pack_dense_kernel(x, self.dtype) for x in layers},
+                    packed_weights.pack_kernels(self.backbone, self.dtype),
                     {v.path: v.value for v in variables if v.path not in kernel_paths},
                 )
                 self._unchanged_checks = list(map(jit.make_unchanged_check, variables))
@@ -116,7 +116,8 @@ class ModelRunner:
 
         def call_stateless(weights: Weights, *args: Any) -> Any:
             kernels, values = weights
-            linear = functools.partial(packed_weights.apply_packed_linear, kernels)
+            merged = packed_weights.list_merged_layers(self.backbone)
+            linear = functools.partial(packed_weights.apply_packed_linear, kernels, merged=merged)
             with _LOCK, keras.StatelessScope() as scope:
                 for variable in self._variables:
                     if variable.path in values:

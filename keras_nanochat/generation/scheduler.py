@@ -143,7 +143,7 @@ class Scheduler:
         running = [sequence for sequence in self.slots if sequence]
         sequence_count = len(running) + len(self.waiting)
         step_count = self.policy.select_step_count(sequence_count, expects_requests)
-        min_active_count = self.policy.select_min_active_count(len(running))
+        min_active_count = len(running) if self.policy.ends_call_at_pause else 1
         state, inputs = _build_decode_arrays(self.slots, step_count, min_active_count)
         vocabulary_size = self.runner.architecture.vocabulary_size
         strategy = select_strategy([sequence.sampling for sequence in running], vocabulary_size)

@@ -37,7 +37,7 @@ class ShapePolicy:
         batch_sizes: The batch buckets up to `max_batch_size`. For each replica, they are 1, 2, 4,
             6, 8, 12, 16, 24 and so on for a CPU, and 1, 4, 16, 32, 64 and so on for an accelerator.
         max_steps: The most tokens that a sequence gets from one compiled call.
-        reuses_prefixes: Whether prompts continue from the runner's `PrefixCache`, and add to it.
+        reuses_prefixes: Whether prompts continue from cached prefixes, and add to them.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class ShapePolicy:
         self.runner, self.replica_count = runner, backends.sharding.get_replica_count()
         self.platform = backends.devices.get_device_info().platform
         self.is_on_cpu = self.platform == "cpu"
+        self.ends_call_at_pause = self.is_on_cpu  # An accelerator would idle until the next call.
         self.reuses_prefixes = reuses_prefixes and runner.backbone.supports_kv_cache
         limit = max(1, int(max_batch_size) // self.replica_count)
         powers = {2**exponent for exponent in range(limit.bit_length())}
@@ -96,10 +97,6 @@ class ShapePolicy:
     def select_step_count(self, sequence_count: int, expects_requests: bool) -> int:
         """Returns the step count of the next call, for `sequence_count` unfinished sequences."""
         return self.max_steps
-
-    def select_min_active_count(self, running_count: int) -> int:
-        """A CPU ends a call once a sequence pauses. An accelerator would idle during that."""
-        return running_count if self.is_on_cpu else 1
 
 
 class ServingPolicy(ShapePolicy):

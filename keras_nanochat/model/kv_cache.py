@@ -21,10 +21,18 @@ PREFILL_CHUNK_SIZE = 128  # the tokens per sequence that are written before atte
 type KVCache = list[Tensor]
 
 
+def _group_buffers(architecture: Architecture) -> list[list[int]]:
+    """Returns the buffers that each array stacks on its head axis. Layer i has 2i and 2i + 1."""
+    windows, buffers = architecture.windows, range(2 * architecture.num_layers)
+    if not backends.jit.prefers_merged_arrays():
+        return [[buffer] for buffer in buffers]
+    return [[x for x in buffers if windows[x // 2] == window] for window in sorted(set(windows))]
+
+
 def _list_buffer_windows(architecture: Architecture) -> list[int]:
     """Returns the number of earlier positions that a token reads from each array."""
     windows = architecture.windows
-    return [max(windows), *(window for window in windows for _ in ("keys", "values"))]
+    return [max(windows), *(windows[group[0] // 2] for group in _group_buffers(architecture))]
 
 
 def compute_buffer_sizes(
@@ -39,9 +47,10 @@ def allocate_cache(
     architecture: Architecture, batch_size: int, sizes: tuple[int, ...], dtype: str
 ) -> KVCache:
     """Returns a zeroed cache with `sizes` slots per array, for layers that compute in `dtype`."""
-    head_count, head_dim = architecture.num_key_value_heads, architecture.head_dim
+    head_counts = [len(x) * architecture.num_key_value_heads for x in _group_buffers(architecture)]
     ids = ops.zeros((batch_size, 1, sizes[0], 1 + architecture.use_document_mask), "int32")
-    layers = [ops.zeros((batch_size, head_count, size, head_dim), dtype) for size in sizes[1:]]
+    shapes = zip(head_counts, sizes[1:], strict=False)
+    layers = [ops.zeros((batch_size, *shape, architecture.head_dim), dtype) for shape in shapes]
     return [backends.kv_cache.shard_cache(array) for array in (ids, *layers)]
 
 
@@ -95,6 +104,8 @@ class KVCacheWriter:
         self, architecture: Architecture, cache: KVCache, token_ids: Tensor, starts: Tensor
     ) -> None:
         self.cache = list(cache)
+        self._groups = _group_buffers(architecture)
+        self._pending: dict[int, Tensor] = {}
         self._attended_layers: list[int] = []
         offsets = ops.arange(token_ids.shape[1], dtype="int32")
         self.positions = starts if starts.ndim == 2 else starts[:, None] + offsets
@@ -124,6 +135,25 @@ class KVCacheWriter:
         self.cache[index] = backends.kv_cache.write_entries(self.cache[index], slots, entries)
         return self.cache[index]
 
+    def _update_buffer(self, buffer: int, entries: Tensor, chunk: slice) -> Tensor:
+        """Returns a layer's `[B, K, S, D]` keys or values, with `[B, T, K, D]` `entries` added."""
+        index, group = next((i, x) for i, x in enumerate(self._groups, start=1) if buffer in x)
+        if len(group) == 1:
+            return self._write_entries(index, entries, chunk)
+        first_head = group.index(buffer) * entries.shape[2]
+        stored = self.cache[index][:, first_head : first_head + entries.shape[2]]
+        slots, entries = self._get_slots(stored.shape[2]), ops.cast(entries, stored.dtype)
+        if entries.shape[1] > 1:
+            stored = backends.kv_cache.write_entries(stored, slots[:, chunk], entries[:, chunk])
+            self.cache[index] = ops.slice_update(self.cache[index], (0, first_head, 0, 0), stored)
+            return stored
+        # A decode step writes all layers with one kernel. Until then, a select supplies the entry.
+        self._pending[buffer] = entries
+        if self._pending.keys() >= set(group):
+            self._write_entries(index, ops.concatenate([self._pending[x] for x in group], axis=2))
+        is_new = ops.arange(stored.shape[2], dtype="int32") == slots
+        return ops.where(is_new[:, None, :, None], ops.swapaxes(entries, 1, 2), stored)
+
     def _compute_visibility_mask(self, slot_count: int, window: int) -> Tensor:
         # The distance back to each slot's entry. Future and stale entries exceed the limit.
         positions = self.positions[:, :, None]
@@ -145,8 +175,8 @@ class KVCacheWriter:
             attend, outputs = backends.kv_cache.compute_cached_attention, []
             for start in range(0, query.shape[1], PREFILL_CHUNK_SIZE):
                 chunk = slice(start, start + PREFILL_CHUNK_SIZE)
-                keys = self._write_entries(1 + 2 * layer, key, chunk)
-                values = self._write_entries(2 + 2 * layer, value, chunk)
+                keys = self._update_buffer(2 * layer, key, chunk)
+                values = self._update_buffer(2 * layer + 1, value, chunk)
                 mask = self._get_mask(keys.shape[2], window)[:, chunk]
                 outputs.append(attend(query[:, chunk], keys, values, mask))
             return ops.concatenate(outputs, axis=1) if len(outputs) > 1 else outputs[0]
@@ -155,7 +185,7 @@ class KVCacheWriter:
 
     def check_layers(self) -> None:
         """Raises ValueError unless each layer has called its `attend` function exactly once."""
-        for layer in range(len(self.cache) // 2):
+        for layer in range(sum(map(len, self._groups)) // 2):
             if (call_count := self._attended_layers.count(layer)) != 1:
                 raise ValueError(
                     f"transformer_layer_{layer} called `attend` {call_count} times. To decode with "

@@ -11,6 +11,7 @@ sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 sys.path.append(str(Path(__file__).parents[1]))
 
 import gpu_compiler
+import gpu_decode
 import gpu_estimate
 import jax
 import keras
@@ -61,6 +62,13 @@ def compile_mesh(gpu):
         return step.lower(state, data).compile(devices.get_compiler_options())
 
 
+def compile_generation(gpu, is_int8=False, **options):
+    lm = kn.NanochatCausalLM(kn.NanochatBackbone(**vars(SMALL)))
+    if is_int8:
+        lm.quantize("int8")
+    return gpu_decode.compile_generation(gpu, lm, prompt_length=400, **options)
+
+
 def measure_memory(gpu, depth, **options):
     architecture = kn.Architecture.from_depth(depth)
     compiled, plan = gpu_estimate.compile_train_step(gpu, architecture, 32, **options)
@@ -79,6 +87,9 @@ CASES = {
     "evaluate": compile_evaluation,
     "lora": compile_lora,
     "mesh": compile_mesh,
+    "prefill": lambda gpu: compile_generation(gpu, batch_size=1, prefill=True),
+    "decode": lambda gpu: compile_generation(gpu, batch_size=4, top_p=0.9),
+    "int8_decode": lambda gpu: compile_generation(gpu, True, batch_size=1, top_k=50),
     "memory": lambda gpu: measure_memory(gpu, 6),
     "recompute_memory": lambda gpu: measure_memory(gpu, 6, recompute=True),
 }

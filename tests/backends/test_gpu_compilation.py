@@ -66,3 +66,13 @@ def test_memory_estimate_is_close_to_the_compilers_and_not_below_it(gpu, compile
         estimated_bytes, compiled_bytes = json.loads(text)
         print(f"{gpu}: estimate {estimated_bytes:,} bytes, XLA {compiled_bytes:,}")
         assert 0.95 * compiled_bytes <= estimated_bytes <= 1.2 * compiled_bytes
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_prefill_and_decoding_compile_without_host_reads(gpu, compile_cases):
+    prefill, *decode_texts = compile_cases(gpu, "prefill", "decode", "int8_decode")
+    assert "s32[1,512]" in prefill
+    for hlo_text in decode_texts:
+        loops = re.findall(r" while\(.*", hlo_text)
+        assert loops and all("known_trip_count" in loop for loop in loops)
+        assert " conditional(" not in hlo_text

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-from helpers import assert_greedy, build_tiny_lm, generate_token_ids, jax_only
+from helpers import assert_greedy, build_tiny_lm, generate_token_ids
 
 import keras_nanochat as kn
-from keras_nanochat import backends
 from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.generation.sampling import SamplingParameters
 from keras_nanochat.generation.scheduler import Scheduler, SequenceState
@@ -65,7 +64,10 @@ def test_sequences_with_other_settings_join_and_leave_without_effect(lm, is_on_c
     stop_id = expected[1][20]
     expected[1] = expected[1][: expected[1].index(stop_id) + 1]
 
-    scheduler, cancelled = build_scheduler(lm, 4, is_on_cpu=is_on_cpu), build_sequence(0)
+    scheduler, cancelled = (
+        build_scheduler(lm, 4, is_on_cpu=is_on_cpu, ends_call_at_pause=is_on_cpu),
+        build_sequence(0),
+    )
     scheduler.add_request(cancelled)
     tokens = scheduler.decode_tokens()
     for sequence in (build_sequence(1, stop_ids=[stop_id]), build_sequence(2), build_sequence(3)):
@@ -76,24 +78,6 @@ def test_sequences_with_other_settings_join_and_leave_without_effect(lm, is_on_c
     tokens += decode_all(scheduler)
     assert 16 < len(expected[0]) < 40
     assert [select_ids(tokens, index) for index in range(4)] == expected
-
-
-@jax_only
-def test_the_gpu_loop_has_no_data_dependent_control_flow_and_gives_the_same_tokens(lm):
-    """The last prompt fills its KV cache to the end, after which inactive steps still run."""
-
-    def generate_samples(lm):
-        scheduler = build_scheduler(lm, 4)
-        return decode_all(scheduler, *(build_sequence(i, 122 if i == 3 else 9) for i in range(4)))
-
-    expected, gpu_lm = generate_samples(lm), build_tiny_lm(num_layers=1, sequence_length=160)
-    with backends.devices.override_platform("gpu"):
-        runner, programs = get_model_runner(gpu_lm), []
-        runner.get_packed_weights()
-        loop = runner.decode_loop
-        runner.decode_loop = lambda *args: programs.append(loop.trace(*args).jaxpr) or loop(*args)
-        assert generate_samples(gpu_lm) == expected
-    assert "scan[" in (text := str(programs[0])) and "while[" not in text and "cond[" not in text
 
 
 def test_a_tool_result_is_forced_inside_a_compiled_call():

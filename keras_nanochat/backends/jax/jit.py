@@ -35,6 +35,11 @@ def _can_branch() -> bool:
     return devices.get_platform() != "gpu"
 
 
+def prefers_merged_arrays() -> bool:
+    is_tensor_parallel = sharding.get_device_count() > sharding.get_replica_count()
+    return devices.get_platform() == "gpu" and not is_tensor_parallel
+
+
 def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
     def decode_tokens(
         weights: Any, cache: list, state: Any, inputs: tuple, branch: Tensor, step_count: int

@@ -19,6 +19,9 @@ def shard_cache(array: Tensor) -> Tensor:
 
 
 def write_entries(array: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
+    if slots.size == 1 and devices.get_platform() == "gpu":  # A scatter would add index kernels.
+        update = entries.swapaxes(1, 2).astype(array.dtype)
+        return shard_cache(jax.lax.dynamic_update_slice_in_dim(array, update, slots[0, 0], axis=2))
     # On a CPU, XLA turns a single write into an update that it repeats on a copy for each reader.
     if slots.size == 1 and devices.get_platform() == "cpu":
         slots, entries = slots.repeat(2, axis=1), entries.repeat(2, axis=1)

@@ -136,6 +136,10 @@ def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
     return jit_function(run_loop)
 
 
+def prefers_merged_arrays() -> bool:
+    return False
+
+
 def switch_branch(index: Tensor, branches: Sequence[Function]) -> Tensor:
     """Branches in Python. A GPU has a CUDA graph for each `index`."""
     return branches[index]()

@@ -1,6 +1,7 @@
 """Kernels in the layout and dtype for decoding, which reads every kernel for each token."""
 
 import functools
+from collections.abc import Sequence
 
 import keras
 import numpy as np
@@ -9,6 +10,7 @@ from keras import ops
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
 from keras_nanochat.backends.verification import check_against_reference
+from keras_nanochat.model.base import BaseBackbone
 from keras_nanochat.model.extensions.quantization import check_quantization_mode
 from keras_nanochat.model.ops import get_stored_kernel
 
@@ -40,22 +42,46 @@ def verify_fused_kernel_cast(dtype: str) -> None:
         check_against_reference(name, actual, expected, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
 
 
-def pack_dense_kernel(dense: keras.layers.Dense, dtype: str) -> Tensor:
-    """Returns the kernel for `apply_packed_linear`, cast to `dtype` unless it is int8."""
-    check_quantization_mode(dense.quantization_mode)
-    if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(dtype):
-        verify_fused_kernel_cast(dtype)
-    return backends.matmul.pack_kernel(get_stored_kernel(dense), dense.quantization_mode or dtype)
+def list_merged_layers(backbone: BaseBackbone) -> list[list[keras.layers.Dense]]:
+    """Returns the groups of layers whose kernels are concatenated: a query, a key and a value."""
+    layers = backbone.get_layers_by_path() if backends.jit.prefers_merged_arrays() else {}
+    prefixes = [path.removesuffix("query") for path in layers if path.endswith("/query")]
+    names = "query", "key", "value"
+    groups = [[layers[x + name] for name in names if x + name in layers] for x in prefixes]
+    return [group for group in groups if len({dense.quantization_mode for dense in group}) == 1]
+
+
+def pack_kernels(backbone: BaseBackbone, dtype: str) -> dict[str, Tensor]:
+    """Returns the kernels by path, in `dtype` or int8. A merged one has its first layer's path."""
+    kernels = {}
+    for dense in backbone.get_dense_layers():
+        check_quantization_mode(mode := dense.quantization_mode)
+        if mode and backends.matmul.can_fuse_kernel_cast(dtype):
+            verify_fused_kernel_cast(dtype)
+        kernels[dense.path] = backends.matmul.pack_kernel(get_stored_kernel(dense), mode or dtype)
+    for group in list_merged_layers(backbone):
+        kernels[group[0].path] = ops.concatenate([kernels.pop(dense.path) for dense in group])
+    return kernels
 
 
 def apply_packed_linear(
-    kernels: dict[str, Tensor], dense: keras.layers.Dense, inputs: Tensor
+    kernels: dict[str, Tensor], dense: keras.layers.Dense, inputs: Tensor, merged: Sequence = ()
 ) -> Tensor:
-    """Returns `dense(inputs)` in the dtype of `inputs`. `kernels` maps layer paths to kernels."""
-    kernel = kernels[dense.path]
+    """Returns `dense(inputs)` in the dtype of `inputs`.
+
+    The layers of a group in `merged` take their columns from equal matmuls, which XLA runs once.
+    """
+    group = next((group for group in merged if dense in group), [dense])
+    kernel, start = kernels[group[0].path], sum(x.units for x in group[: group.index(dense)])
+
+    def select_columns(sums: Tensor) -> Tensor:
+        if len(group) == 1:
+            return sums
+        return backends.matmul.materialize(sums, min_size=0)[..., start : start + dense.units]
+
     if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(inputs.dtype):
         # Quantizing the inputs would add device launches, which dominate a decode step.
-        outputs = _apply_int8_kernel(inputs, kernel) / dense.kernel_scale.value
+        outputs = select_columns(_apply_int8_kernel(inputs, kernel)) / dense.kernel_scale.value
     elif dense.quantization_mode:
         # As in Keras, each token's activations are also quantized. `abs_max_quantize` is not
         # bitwise equal to this on torch, where it rounds `scale` differently.
@@ -63,10 +89,10 @@ def apply_packed_linear(
         magnitude = ops.max(ops.abs(float_inputs), -1, keepdims=True)
         scale = INT8_MAX / (magnitude + keras.config.epsilon())
         int8_inputs = ops.cast(ops.round(float_inputs * scale), "int8")
-        sums = backends.matmul.compute_packed_linear(int8_inputs, kernel)
+        sums = select_columns(backends.matmul.compute_packed_linear(int8_inputs, kernel))
         outputs = ops.cast(sums, "float32") / (scale * dense.kernel_scale.value)
     else:
-        outputs = backends.matmul.compute_packed_linear(inputs, kernel)
+        outputs = select_columns(backends.matmul.compute_packed_linear(inputs, kernel))
     if dense.lora_enabled:
         update = ops.cast(inputs, "float32") @ dense.lora_kernel_a.value @ dense.lora_kernel_b.value
         outputs = outputs + (dense.lora_alpha / dense.lora_rank) * update
