@@ -19,7 +19,6 @@ from keras_nanochat.commands.speedrun.plan import (
 )
 from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state, read_state
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.run_store.mirror import Location
 
 pytestmark = pytest.mark.one_backend
@@ -44,7 +43,8 @@ def test_plans_fill_the_budget_with_a_model_near_the_recipes_ratio(speed):
         assert 15 + sum(plan.stage_seconds.values()) == pytest.approx(seconds, abs=1)
         ratio = plan.tokens / build_architecture(plan.get_model_flags()).scaling_parameters
         assert 5 / 12 < ratio / min(12, 2 * plan.depth) < 30 / 12
-        assert plan.shards * CORPORA[plan.corpus_source].shard_text_bytes >= plan.tokens * 4.8
+        shard_characters = {"climbmix": 250e6, "tinystories": 470e6}[plan.corpus_source]
+        assert plan.shards * shard_characters >= plan.tokens * 4.8
         assert plan.steps >= 500
         assert plan.total_batch_size % (plan.max_seq_len * speed.device_count) == 0
         depths.append(plan.depth)
