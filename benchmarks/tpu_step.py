@@ -61,7 +61,7 @@ def main() -> None:
 
     import keras_nanochat as kn
     from keras_nanochat.backends.jax import devices, train_step
-    from keras_nanochat.distribution.accelerators import ACCELERATORS
+    from keras_nanochat.distribution.estimates import ACCELERATORS
 
     kn.distribute()
     architecture, cpu_info = kn.Architecture.from_depth(24), devices.get_device_info()

@@ -19,7 +19,7 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat.data.input_checks import read_batch
-from keras_nanochat.formats.upstream_weights import build_weight_mappings
+from keras_nanochat.formats.upstream import build_weight_mappings
 
 
 @pytest.mark.parametrize("version", ["2025-10", "2026-01", "2026-07", "pr-830"])

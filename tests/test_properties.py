@@ -9,9 +9,8 @@ from helpers import UPSTREAM_CHECKPOINT, build_inputs, build_tiny_lm, generate_t
 
 import keras_nanochat as kn
 from keras_nanochat.data.packing import pack_documents
-from keras_nanochat.generation.detokenizer import detokenize_reply
+from keras_nanochat.generation.detokenizer import detokenize_reply, evaluate_expression
 from keras_nanochat.generation.model_runner import get_model_runner
-from keras_nanochat.generation.tools import evaluate_expression
 
 
 @pytest.fixture(scope="module")

@@ -18,10 +18,18 @@ train_step: protocol.TrainStep
 
 # isort: off
 if keras.backend.backend() == "jax":
-    from keras_nanochat.backends.jax import attention, devices, distributed, gradients, jit
+    from keras_nanochat.backends.jax import attention
+    from keras_nanochat.backends.jax import devices
+    from keras_nanochat.backends.jax import distributed
+    from keras_nanochat.backends.jax import gradients
+    from keras_nanochat.backends.jax import jit
     from keras_nanochat.backends.jax import kv_cache, matmul, sharding, train_step
 else:
-    from keras_nanochat.backends.torch import attention, devices, distributed, gradients, jit  # noqa: F401
+    from keras_nanochat.backends.torch import attention  # noqa: F401
+    from keras_nanochat.backends.torch import devices  # noqa: F401
+    from keras_nanochat.backends.torch import distributed  # noqa: F401
+    from keras_nanochat.backends.torch import gradients  # noqa: F401
+    from keras_nanochat.backends.torch import jit  # noqa: F401
     from keras_nanochat.backends.torch import kv_cache, matmul, sharding, train_step, xla  # noqa: F401
 
     xla.register_device()

@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.trainer.dispatcher import UpdateCallback

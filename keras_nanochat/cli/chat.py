@@ -9,11 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras_nanochat
-from keras_nanochat.cli.formatting import (
-    escape_control_characters,
-    format_table,
-    redirect_stdout_to_stderr,
-)
+from keras_nanochat.cli import formatting
 from keras_nanochat.utils.logging import logger
 
 if TYPE_CHECKING:
@@ -36,7 +32,7 @@ def run_chat(as_json: bool, model: str, dtype: str | None, step: int | None, **o
     """Loads `model`, and replies to the prompt or to each line of standard input."""
     from keras_nanochat.run_store.model_loading import load_for_inference
 
-    with redirect_stdout_to_stderr():
+    with formatting.redirect_stdout_to_stderr():
         lm = load_for_inference(model, dtype, step)
     run_chat_loop(lm, as_json=as_json, **options)
     return 0
@@ -73,7 +69,7 @@ def run_chat_loop(
         with _suppress_interrupt(is_interactive):
             for text_chunk in stream:
                 if not as_json:
-                    print(escape_control_characters(text_chunk), end="", flush=True)
+                    print(formatting.escape_control_characters(text_chunk), end="", flush=True)
         reply = stream.reply()
         print(json.dumps({"reply": reply, "parts": reply.parts}) if as_json else "", flush=True)
         messages += [turn, {"role": "assistant", "content": reply}]
@@ -96,7 +92,7 @@ def _read_lines(is_interactive: bool) -> Iterator[str]:
 
 def run_server(as_json: bool, **flags: Any) -> int:
     """Serves until the process is interrupted. With `as_json`, prints the addresses when ready."""
-    with redirect_stdout_to_stderr():
+    with formatting.redirect_stdout_to_stderr():
         server = keras_nanochat.serve(**flags)
     with server:
         if as_json:
@@ -107,14 +103,14 @@ def run_server(as_json: bool, **flags: Any) -> int:
 
 
 def _print_with_replies(result: dict[str, Any], replies: dict[str, Any]) -> None:
-    print(format_table(result))
+    print(formatting.format_table(result))
     for question, reply in replies.items():
-        print(f"\n> {question}\n{escape_control_characters(reply)}", flush=True)
+        print(f"\n> {question}\n{formatting.escape_control_characters(reply)}", flush=True)
 
 
 def run_demo(as_json: bool, out: Path) -> int:
     """Runs the demo and prints sample replies. At a terminal, it then starts a chat."""
-    with redirect_stdout_to_stderr():
+    with formatting.redirect_stdout_to_stderr():
         result = keras_nanochat.demo(out)
         lm = keras_nanochat.from_preset(result["model"])
         replies = {question: lm.chat(question, temperature=0) for question in DEMO_QUESTIONS}
@@ -130,7 +126,7 @@ def run_demo(as_json: bool, out: Path) -> int:
 
 def run_speedrun(as_json: bool, **flags: Any) -> int:
     """Runs a speedrun, and prints its results and its sample chat."""
-    with redirect_stdout_to_stderr():
+    with formatting.redirect_stdout_to_stderr():
         result = keras_nanochat.speedrun(**flags)
     if as_json:
         print(json.dumps(result))

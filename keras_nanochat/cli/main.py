@@ -11,15 +11,23 @@ import tyro
 
 from keras_nanochat.cli import chat, portability
 from keras_nanochat.cli.formatting import print_result, redirect_stdout_to_stderr
-from keras_nanochat.config.commands.data import DownloadSettings, TokenizerSettings
 from keras_nanochat.config.commands.diagnostics import BenchSettings, DoctorSettings, PlanSettings
 from keras_nanochat.config.commands.experiments import CompareSettings, SweepSettings
 from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
-from keras_nanochat.config.commands.inference import ChatSettings, EvalSettings, ExportSettings
-from keras_nanochat.config.commands.pretrain import DemoSettings, PretrainSettings
-from keras_nanochat.config.commands.serve import ServeSettings
+from keras_nanochat.config.commands.inference import (
+    ChatSettings,
+    EvalSettings,
+    ExportSettings,
+    ServeSettings,
+)
+from keras_nanochat.config.commands.pretrain import (
+    DemoSettings,
+    DownloadSettings,
+    PretrainSettings,
+    TokenizerSettings,
+)
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.utils import imports, user_code
+from keras_nanochat.utils import imports
 from keras_nanochat.utils.logging import logger
 
 # Each command's flags, and the function that takes them as keywords and returns the exit status.
@@ -112,7 +120,7 @@ def main(arguments: list[str] | None = None) -> None:
         with redirect_stdout_to_stderr():
             imports.prepare_process(import_keras=command not in portability.COMMANDS)
             if import_file:
-                user_code.import_file(import_file)
+                imports.import_file(import_file)
         if status := run_command(as_json, **keywords):
             sys.exit(status)
     except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from keras_nanochat.cli.formatting import redirect_stdout_to_stderr
-from keras_nanochat.config.commands.portability import (
+from keras_nanochat.config.commands.diagnostics import (
     CheckSettings,
     ConvertSettings,
     DiffSettings,
@@ -17,7 +17,7 @@ from keras_nanochat.config.commands.portability import (
 from keras_nanochat.portability import diff, lab, port
 from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.conversion import runner as conversion
-from keras_nanochat.portability.experiments import report
+from keras_nanochat.portability.experiments import runner
 from keras_nanochat.portability.source import checker
 from keras_nanochat.utils.imports import prepare_process
 from keras_nanochat.utils.logging import logger
@@ -27,13 +27,13 @@ def _run_lab(as_json: bool, name: str | None, torch_xla: str | None, write: Path
     if write and name:
         raise ValueError(f"--write needs every experiment's result. Remove the name {name!r}.")
     if write:
-        report.split_at_table(write)  # Rejects an invalid page before the experiments run.
+        runner.split_at_table(write)  # Rejects an invalid page before the experiments run.
     if not name:
         logger.info("Running every experiment, with each runtime in its own process.")
     results = lab(name, torch_xla)
     if write:
-        report.write_table(results, write)
-    format_results = report.format_detail if name else report.format_overview
+        runner.write_table(results, write)
+    format_results = runner.format_detail if name else runner.format_overview
     print(json.dumps(results) if as_json else format_results(results))
     return 0
 

@@ -15,12 +15,12 @@ from keras_nanochat.callbacks.metrics import PROFILED_STEPS, MetricsCallback, Pr
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.diagnostics import BenchSettings
 from keras_nanochat.distribution import estimates
-from keras_nanochat.distribution.accelerators import compute_mfu
+from keras_nanochat.distribution.estimates import compute_mfu
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.model.backbone import NanochatBackbone
+from keras_nanochat.utils.imports import get_versions
 from keras_nanochat.utils.integers import check_range, round_up
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.versions import get_versions
 
 WARMUP_STEPS = 2  # not timed, because they compile
 CPU_FLAGS = {"depth": 4, "max_seq_len": 512, "total_batch_size": 8192}  # d12 would take hours

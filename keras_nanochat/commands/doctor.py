@@ -21,7 +21,7 @@ from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.model.backbone import NanochatBackbone
-from keras_nanochat.utils.versions import get_versions
+from keras_nanochat.utils.imports import get_versions
 
 NOTEBOOK_VARIABLES = {"KAGGLE_KERNEL_RUN_TYPE": "Kaggle", "COLAB_RELEASE_TAG": "Colab"}
 # Error relative to the norm of the reference result. bfloat16 rounds each value by up to 0.4%.

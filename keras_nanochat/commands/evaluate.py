@@ -12,17 +12,15 @@ import keras_hub
 
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.inference import EvalSettings
-from keras_nanochat.data.discovery.corpus import load_corpus
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
+from keras_nanochat.data.discovery.corpus import compute_corpus_fingerprint, load_corpus
 from keras_nanochat.data.discovery.resolve import get_source_name, resolve_source
 from keras_nanochat.data.pretraining_dataset import build_validation_batches
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.data.tasks.tasks import find_task_files
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
-from keras_nanochat.evaluation.bundle import CoreTask, read_bundle
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, GRADERS, ChatTasks
-from keras_nanochat.evaluation.core import evaluate_core
+from keras_nanochat.evaluation.core import CoreTask, evaluate_core, read_bundle
 from keras_nanochat.evaluation.results import EvaluationResult, format_result
 from keras_nanochat.formats.keras_preset import UnsupportedModelError
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint

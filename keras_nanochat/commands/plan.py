@@ -9,7 +9,7 @@ import keras
 from keras_nanochat.config.commands.diagnostics import PlanSettings
 from keras_nanochat.data.discovery.climbmix import SHARD_FILE_BYTES, SHARD_TEXT_BYTES
 from keras_nanochat.distribution import estimates
-from keras_nanochat.distribution.accelerators import AcceleratorSpec, parse_hardware
+from keras_nanochat.distribution.estimates import AcceleratorSpec, parse_hardware
 from keras_nanochat.distribution.mesh import check_layout
 
 CHARACTERS_PER_TOKEN = 4.8  # upstream's figure for ClimbMix

@@ -1,9 +1,11 @@
-"""The `pretrain` command: training a model on a corpus."""
+"""The `pretrain` command: training a new model on a corpus, or continuing one."""
 
+import collections
 import copy
 import dataclasses
 import functools
 import inspect
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -11,31 +13,29 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.callbacks import evaluation
+from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.callbacks.metrics import MetricsCallback
-from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.commands import continued_pretraining
-from keras_nanochat.commands.continued_pretraining import plan_training
+from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.config.commands.data import TokenizerSettings
-from keras_nanochat.config.commands.pretrain import PretrainSettings
-from keras_nanochat.config.recipe import Schedule
-from keras_nanochat.data import pretraining_dataset
-from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
-from keras_nanochat.data.discovery.fingerprint import (
-    compute_corpus_fingerprint,
-    get_corpus_resume_config,
+from keras_nanochat.config.commands.pretrain import (
+    CONTINUED_LR_FRAC,
+    PretrainSettings,
+    TokenizerSettings,
 )
+from keras_nanochat.config.recipe import Recipe, Schedule
+from keras_nanochat.data import pretraining_dataset
+from keras_nanochat.data.discovery import corpus
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name, resolve_source
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers.chunks import CorpusChunk
-from keras_nanochat.distribution.accelerators import compute_mfu
+from keras_nanochat.distribution.estimates import compute_mfu
 from keras_nanochat.distribution.launcher import launch_per_device
-from keras_nanochat.evaluation.bundle import read_bundle
-from keras_nanochat.evaluation.core import evaluate_core
+from keras_nanochat.evaluation.core import evaluate_core, read_bundle
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
@@ -45,11 +45,18 @@ from keras_nanochat.run_store.directory import RunDirectory, open_run
 from keras_nanochat.run_store.model_loading import get_sequence_length
 from keras_nanochat.tokenizer.preprocessor import NanochatCausalLMPreprocessor
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils import user_code
-from keras_nanochat.utils.code_hash import compute_code_hash
+from keras_nanochat.utils import imports
+from keras_nanochat.utils.hashing import compute_code_hash
 from keras_nanochat.utils.logging import logger
 
 TRAINED_TOKENIZER = "trained on the data"
+RECIPE_FIELDS = {field.name for field in dataclasses.fields(Recipe)}
+INHERITED_FIELDS = ("embedding_lr", "unembedding_lr", "matrix_lr", "scalar_lr", "aspect_ratio")
+LENGTH_FLAGS = {"num_iterations", "target_flops", "target_param_data_ratio"}
+# An inherited batch is halved until an epoch has this many steps, or it has this few sequences.
+MIN_STEPS_PER_EPOCH, MIN_BATCH_SIZE = 100, 8
+# The token count is estimated from evenly spaced chunks, and evenly spaced excerpts of each.
+SAMPLE_COUNT, EXCERPT_CHARACTERS = 64, 256
 
 
 @launch_per_device
@@ -108,13 +115,13 @@ def pretrain(
         settings.compute_batch_tokens(settings.build_architecture())
     with open_run(settings, out, start_time) as run:
         root = resolve_source(data)
-        splits = run.restore_splits(root) or find_corpus_splits(root, settings.text_column)
+        splits = run.restore_splits(root) or corpus.find_corpus_splits(root, settings.text_column)
         version = run.saved.get(fingerprint.VERSION_KEY, fingerprint.VERSION)
         splits = dataclasses.replace(splits, is_from_older_run=version < fingerprint.VERSION)
         logger.info(splits.format_summary())
-        chunks = load_split(splits, "train")
+        chunks = corpus.load_split(splits, "train")
         keras.utils.set_random_seed(settings.seed)  # `model` may be an untrained preset.
-        lm = continued_pretraining.load_model(settings, run.saved) if settings.model else None
+        lm = load_model(settings, run.saved) if settings.model else None
         tokenizer = lm.tokenizer if lm else _load_tokenizer(settings)
         depth = lm.backbone.architecture.num_layers if lm else settings.depth
         defaults = fingerprint.get_flag_defaults(run.saved, settings.recipe, depth)
@@ -122,8 +129,8 @@ def pretrain(
         _check_batch_size(settings, get_sequence_length(lm) if lm else settings.max_seq_len)
         tokenizer_hash = tokenizer and fingerprint.compute_tokenizer_hash(tokenizer)
         inputs = {
-            **get_corpus_resume_config(chunks),
-            **(continued_pretraining.build_fingerprint(lm, settings) if lm else {"model": None}),
+            **corpus.get_corpus_resume_config(chunks),
+            **(build_fingerprint(lm, settings) if lm else {"model": None}),
             "given tokenizer identity": tokenizer_hash or TRAINED_TOKENIZER,
             "backbone": settings.backbone,
             "backbone code": compute_code_hash(type(lm.backbone) if lm else backbone_cls),
@@ -133,7 +140,9 @@ def pretrain(
             "parameter_groups code": compute_code_hash(parameter_groups or None),
         }
         run.claim_run(inputs)
-        counts = run.saved.get(fingerprint.COUNTS_KEY, {}) if run.saved else check_splits(splits)
+        counts = (
+            run.saved.get(fingerprint.COUNTS_KEY, {}) if run.saved else corpus.check_splits(splits)
+        )
         if not run.is_finished:
             lm = lm or _build_model(backbone_cls, arguments, settings, tokenizer, run, chunks)
             batch_size, schedule = plan_training(lm, settings, chunks, run.saved)
@@ -178,7 +187,7 @@ def _run_pretraining(
     splits: DataSplits,
     counts: dict[str, int],
 ) -> None:
-    validation_chunks = load_split(splits, "validation") if settings.eval_every > 0 else []
+    validation_chunks = corpus.load_split(splits, "validation") if settings.eval_every > 0 else []
     tasks = read_bundle(settings.core_data) if settings.core_metric_every > 0 else []
     architecture = lm.backbone.architecture
     limit = "" if settings.finish_in is None else "at most "
@@ -210,7 +219,9 @@ def _run_pretraining(
     if settings.sample_every > 0:
         evaluator = evaluation.make_text_sampler(lm)
         callbacks.append(EvaluationCallback(evaluator, settings.sample_every, steps))
-    validation_hash = compute_corpus_fingerprint(validation_chunks) if validation_chunks else None
+    validation_hash = (
+        corpus.compute_corpus_fingerprint(validation_chunks) if validation_chunks else None
+    )
     metadata = {fingerprint.COUNTS_KEY: counts, "validation data": validation_hash}
     run.train_model(lm, dataset, steps, callbacks, splits, metadata)
 
@@ -243,7 +254,7 @@ def resolve_backbone_class(backbone: object, arguments: Mapping) -> type[Nanocha
     """Returns the class that `backbone` names, whose own constructors must take `arguments`."""
     cls = backbone or NanochatBackbone
     if isinstance(cls, str):
-        cls = user_code.import_class(cls, NanochatBackbone)
+        cls = imports.import_class(cls, NanochatBackbone)
     if not (isinstance(cls, type) and issubclass(cls, NanochatBackbone)):
         raise ValueError(f"{backbone=} must be a subclass of NanochatBackbone, not an instance.")
     own_classes = cls.__mro__[: cls.__mro__.index(NanochatBackbone)]
@@ -277,4 +288,111 @@ def _build_model(
         backbone,
         NanochatCausalLMPreprocessor(tokenizer, architecture.max_sequence_length),
         settings.build_recipe(),
+    )
+
+
+def load_model(settings: PretrainSettings, saved: fingerprint.Fingerprint) -> NanochatCausalLM:
+    """Loads `settings.model` for the run `saved`, and gives its recipe the flags that are set."""
+    given = settings.given_flags
+    overrides = {"max_sequence_length": given["max_seq_len"]} if "max_seq_len" in given else {}
+    lm = from_preset(str(settings.model), step=settings.model_step, **overrides)
+    architecture = lm.backbone.architecture
+    fixed_values = dataclasses.asdict(architecture) | {
+        "depth": architecture.num_layers,
+        "head_dim": architecture.head_dim,
+        "vocab_size": architecture.vocabulary_size,
+        "aspect_ratio": lm.recipe.aspect_ratio,
+    }
+    for name, value in given.items():
+        if value != fixed_values.get(name, value):
+            raise ValueError(
+                f"{name}={value!r} conflicts with model={settings.model!r}, which has "
+                f"{name}={fixed_values[name]!r}. Leave {name} unset."
+            )
+    inherited = {name: getattr(lm.recipe, name) for name in INHERITED_FIELDS}
+    if (batch_tokens := lm.recipe.total_batch_size) > 0:  # `max_seq_len` may not divide it.
+        length = get_sequence_length(lm)
+        inherited["total_batch_size"] = max(1, batch_tokens // length) * length
+    flags = fingerprint.get_flag_defaults(saved, settings.recipe, architecture.num_layers) | given
+    changes = inherited | {name: flags[name] for name in flags.keys() & RECIPE_FIELDS}
+    base_recipe = lm.recipe if lm.backbone.is_untrained() else Recipe()
+    lm.recipe = dataclasses.replace(base_recipe, **changes)
+    return lm
+
+
+def build_fingerprint(lm: NanochatCausalLM, settings: PretrainSettings) -> dict[str, Any]:
+    """Returns the values that identify the initial model and what the flags change in it."""
+    fields = dataclasses.asdict(lm.backbone.architecture)  # Untrained models differ only in these.
+    return {
+        "model": fingerprint.compute_model_hash(lm),
+        **{f"model {name} identity": value for name, value in fields.items()},
+        "given recipe flags": sorted(settings.given_flags.keys() & RECIPE_FIELDS),
+    }
+
+
+def _estimate_token_count(lm: NanochatCausalLM, chunks: Sequence[CorpusChunk]) -> float:
+    sizes = [chunk.byte_count * (chunk.text_range[1] - chunk.text_range[0]) for chunk in chunks]
+    fractions = (np.arange(SAMPLE_COUNT) + 0.5) / SAMPLE_COUNT
+    indices = np.searchsorted(np.cumsum(sizes), fractions * sum(sizes))
+    tokens_per_byte = 0.0
+    for index, count in collections.Counter(indices).items():
+        text = "".join(documents := chunks[index].read_documents())
+        starts = (fractions * len(text)).astype(int)
+        sample = "".join(text[start : start + EXCERPT_CHARACTERS] for start in starts)
+        text_tokens = len(text) * len(lm.tokenizer.encode(sample)) / max(len(sample), 1)
+        tokens_per_byte += count / SAMPLE_COUNT * (text_tokens + len(documents)) / sizes[index]
+    return max(1.0, tokens_per_byte * sum(sizes))
+
+
+def _plan_length(
+    lm: NanochatCausalLM, settings: PretrainSettings, chunks: Sequence[CorpusChunk]
+) -> tuple[int, int]:
+    """Returns the sequences per step and the total steps, which by default are one epoch."""
+    architecture, length = lm.backbone.architecture, get_sequence_length(lm)
+    token_count = _estimate_token_count(lm, chunks)
+    batch_size = max(1, lm.recipe.compute_batch_tokens(architecture) // length)
+    if settings.total_batch_size == -1:
+        while batch_size >= 2 * MIN_BATCH_SIZE and batch_size % 2 == 0:
+            if token_count >= MIN_STEPS_PER_EPOCH * batch_size * length:
+                break
+            batch_size //= 2
+    batch_tokens = batch_size * length
+    steps = math.ceil(token_count / batch_tokens)
+    if any(settings.given_flags.get(name, -1) > 0 for name in LENGTH_FLAGS):
+        recipe = dataclasses.replace(lm.recipe, total_batch_size=batch_tokens)
+        steps = recipe.compute_total_steps(architecture)
+    logger.info(
+        f"Continuing {settings.model} on about {steps * batch_tokens / token_count:.2g} epochs, "
+        f"with total_batch_size={batch_tokens}."
+    )
+    return batch_size, steps
+
+
+def plan_training(
+    lm: NanochatCausalLM,
+    settings: PretrainSettings,
+    chunks: Sequence[CorpusChunk],
+    saved: fingerprint.Fingerprint,
+) -> tuple[int, Schedule]:
+    """Returns the sequences per step and the schedule. The run `saved` keeps its own estimate."""
+    architecture, given = lm.backbone.architecture, settings.given_flags
+    if settings.model is None or lm.backbone.is_untrained():
+        batch_tokens = lm.recipe.compute_batch_tokens(architecture)
+        steps = lm.recipe.compute_total_steps(architecture)
+        schedule = lm.recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
+        return max(1, batch_tokens // get_sequence_length(lm)), schedule
+    if saved:
+        batch_size, steps = saved["batch_size"], saved["updates"]
+    else:
+        batch_size, steps = _plan_length(lm, settings, chunks)
+    batch_tokens = batch_size * get_sequence_length(lm)
+    lr_frac = CONTINUED_LR_FRAC if settings.init_lr_frac is None else settings.init_lr_frac
+    from_scratch = lm.recipe.build_pretraining_schedule(architecture, batch_tokens, steps)
+    warmup_limit = math.inf if "warmup_steps" in given else math.ceil(MAX_WARMUP_FRACTION * steps)
+    schedule = lm.recipe.build_finetuning_schedule(architecture, batch_tokens, steps, lr_frac)
+    return batch_size, schedule._replace(
+        warmup_steps=int(min(from_scratch.warmup_steps, warmup_limit)),
+        warmdown_steps=from_scratch.warmdown_steps,
+        final_lr_frac=from_scratch.final_lr_frac,
+        weight_decay=from_scratch.weight_decay if "weight_decay" in given else 0.0,
     )

@@ -17,12 +17,8 @@ from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.finetuning import RLSettings
 from keras_nanochat.config.recipe import Recipe
 from keras_nanochat.data.conversations.records import SkippedRecords
-from keras_nanochat.data.discovery.resolve import (
-    DataSource,
-    get_source_name,
-    is_source,
-    resolve_source,
-)
+from keras_nanochat.data.discovery import resolve
+from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.tasks.problems import (
     ProblemSet,
     load_problems,
@@ -36,8 +32,7 @@ from keras_nanochat.run_store import fingerprint, layout, model_loading
 from keras_nanochat.run_store.directory import RunDirectory, open_run
 from keras_nanochat.tokenizer.chat_template import Reply
 from keras_nanochat.trainer.rollouts import RolloutDataset, build_prompts
-from keras_nanochat.utils.code_hash import compute_code_hash
-from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.hashing import compute_code_hash, compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 
@@ -81,18 +76,18 @@ def rl(
     start_time, data = time.monotonic(), flags.pop("data", None)
     if data is not None and problems is not None:
         raise ValueError("Both `problems` and `data` are given. Pass only one of them.")
-    if reward is None and is_source(problems):
+    if reward is None and resolve.is_source(problems):
         data, problems = problems, None
     if problems is not None and reward is None:
         raise ValueError("`problems` needs a function `reward(problem, reply)`, not reward=None.")
-    flags["data"] = None if data is None else get_source_name(data)
+    flags["data"] = None if data is None else resolve.get_source_name(data)
     model_name = model_loading.get_model_name(model)
     settings = RLSettings(model=model_name, out=Path(out).expanduser(), **flags)
     skipped = SkippedRecords(settings.skip_invalid)
     with open_run(settings, out, start_time) as run:
         needs_validation = validation_problems is None and settings.eval_every > 0
-        source = problems if is_source(problems) else data
-        path = None if source is None else resolve_source(source)
+        source = problems if resolve.is_source(problems) else data
+        path = None if source is None else resolve.resolve_source(source)
         splits = run.restore_splits(path)
         if problems is not None:
             problem_set = load_prompts(path or problems, needs_validation, skipped, splits)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.config.commands.serve import ServeSettings
+from keras_nanochat.config.commands.inference import ServeSettings
 from keras_nanochat.run_store import model_loading
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from keras_nanochat.config.commands.data import TokenizerSettings
+from keras_nanochat.config.commands.pretrain import TokenizerSettings
 from keras_nanochat.data.discovery.corpus import check_splits, find_corpus_splits, load_split
 from keras_nanochat.data.discovery.resolve import DataSource, get_source_name
 from keras_nanochat.data.packing import group_chunks, tokenize_chunks

@@ -14,7 +14,7 @@ import numpy as np
 from keras_nanochat.data.discovery.climbmix import has_planned_chunks
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
+from keras_nanochat.utils.processes import THREAD_COUNT, prefetch_map
 
 WINDOW_BYTES = 2**24  # the text that `keep` shuffles at once, which bounds its memory
 DOCUMENT_BUFFER_SIZE = 1000  # `crop` selects among this many documents, as upstream does

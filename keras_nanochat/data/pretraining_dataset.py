@@ -15,8 +15,8 @@ from keras_nanochat.data.dataset import (
     pad_batch,
 )
 from keras_nanochat.data.discovery import climbmix, corpus
+from keras_nanochat.data.discovery.corpus import get_corpus_resume_config
 from keras_nanochat.data.discovery.data_files import format_names
-from keras_nanochat.data.discovery.fingerprint import get_corpus_resume_config
 from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.language_model import LanguageModel
@@ -24,7 +24,7 @@ from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import log_once
-from keras_nanochat.utils.prefetch import prefetch_map
+from keras_nanochat.utils.processes import prefetch_map
 
 PREFETCH_BATCH_COUNT = 2
 STATE_HISTORY_LENGTH = 16  # exceeds the number of batches that Keras and the device prefetch

@@ -12,7 +12,7 @@ from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.dataset import TrainingBatch, pad_batch
 from keras_nanochat.data.input_adapters import InputAdapter
 from keras_nanochat.evaluation.results import EvaluationResult
-from keras_nanochat.trainer.sharded_dataset import build_dataset
+from keras_nanochat.trainer.fit import build_dataset
 from keras_nanochat.trainer.step import compute_loss_and_gradients
 from keras_nanochat.utils.integers import round_up
 

@@ -10,12 +10,12 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.exporters.common import check_convertible, get_merged_weights
-from keras_nanochat.formats import upstream, upstream_tokenizer, upstream_weights
-from keras_nanochat.formats.writing import staging
+from keras_nanochat.formats import upstream
+from keras_nanochat.formats.writing import ownership
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.backbone import NanochatBackbone
 
-EXPORTED_FIELDS = upstream_weights.CONFIG_FIELDS | {"window_pattern": "window_pattern"}
+EXPORTED_FIELDS = upstream.CONFIG_FIELDS | {"window_pattern": "window_pattern"}
 
 
 def _check_exportable(backbone: NanochatBackbone) -> None:
@@ -39,7 +39,7 @@ def _check_exportable(backbone: NanochatBackbone) -> None:
 def _build_state_dict(backbone: NanochatBackbone) -> dict[str, np.ndarray]:
     weights = get_merged_weights(backbone)
     state: dict[str, Any] = {}
-    for path, mapping in upstream_weights.build_weight_mappings(backbone.architecture).items():
+    for path, mapping in upstream.build_weight_mappings(backbone.architecture).items():
         array = weights.pop(path)
         if mapping.vector_index is None:
             state[mapping.key] = array.T if mapping.transposed else array
@@ -71,7 +71,7 @@ def export_nanochat(lm: LanguageModel, cache: Path) -> Path:
         raise FileExistsError(f"{directory} already exists. Delete it or choose another `out`.")
     if (tokenizer_path := cache / "tokenizer" / "tokenizer.pkl").exists():
         config = tokenizer.get_config() | {"vocabulary": tokenizer.get_ordinary_tokens()}
-        if not upstream_tokenizer.read_tokenizer(tokenizer_path).config.items() <= config.items():
+        if not upstream.read_tokenizer(tokenizer_path).config.items() <= config.items():
             raise FileExistsError(f"{tokenizer_path} is another tokenizer. Choose another `out`.")
     with backends.distributed.gather_variables(lm.backbone.weights):
         if not backends.distributed.is_primary_process():
@@ -83,7 +83,7 @@ def export_nanochat(lm: LanguageModel, cache: Path) -> Path:
         tokenizer_path: pickle.dumps(tokenizer.build_upstream_encoding()),
         cache / "tokenizer" / "token_bytes.pt": torch.from_numpy(tokenizer.get_token_byte_counts()),
     }
-    with staging.stage_files(cache) as staging_directory:
+    with ownership.stage_files(cache) as staging_directory:
         for path, content in contents.items():
             if not path.exists():
                 _write_file(staging_directory / path.relative_to(cache), content)

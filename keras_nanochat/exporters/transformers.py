@@ -16,7 +16,7 @@ from keras_nanochat import backends
 from keras_nanochat.exporters import common
 from keras_nanochat.formats import transformers_layout as layout
 from keras_nanochat.formats.transformers_layout import TEMPLATE_FILE, WEIGHTS_FILE
-from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.formats.writing import ownership
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.backbone import NanochatBackbone
 
@@ -106,7 +106,7 @@ def export_transformers(
     print(kn.from_preset("for_transformers").chat("Hello", max_new_tokens=8))
     ```
     """
-    output_directory = staging.resolve_output_path(path)
+    output_directory = ownership.resolve_output_path(path)
     common.check_convertible(lm.backbone)
     with backends.distributed.gather_variables(lm.backbone.weights):
         if not backends.distributed.is_primary_process():

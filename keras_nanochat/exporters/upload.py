@@ -8,7 +8,7 @@ import kagglehub
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
 from keras_nanochat.exporters.common import CARD_FILE
-from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.formats.writing import ownership
 from keras_nanochat.utils.logging import logger
 
 
@@ -48,7 +48,7 @@ def _upload_to_hub(directory: Path, repository: str, public: bool) -> tuple[str,
         return Path(api.hf_hub_download(repository, name, revision=info.sha))
 
     remote_names = {sibling.rfilename for sibling in info.siblings or ()}
-    hashes, names = {}, {path.as_posix() for path in staging.list_files(directory)}
+    hashes, names = {}, {path.as_posix() for path in ownership.list_files(directory)}
     if ownership.EXPORT_MANIFEST_FILE in remote_names:
         hashes = ownership.read_export_manifest(download_file(ownership.EXPORT_MANIFEST_FILE))
     if CARD_FILE in remote_names:

@@ -10,13 +10,7 @@ from pathlib import Path, PurePosixPath
 import kagglehub
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from keras_nanochat.formats import (
-    keras_preset,
-    run_checkpoint,
-    transformers_layout,
-    upstream,
-    upstream_tokenizer,
-)
+from keras_nanochat.formats import keras_preset, run_checkpoint, transformers_layout, upstream
 from keras_nanochat.formats.keras_preset import BUILT_IN_PRESETS, SavedPreset, UntrainedPreset
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint
 from keras_nanochat.formats.transformers_layout import TransformersCheckpoint
@@ -108,7 +102,7 @@ def _find_tokenizer_reader(path: Path) -> Callable[[], keras_preset.StoredTokeni
         return lambda: keras_preset.read_tokenizer(path)
     for candidate in (path, path / "tokenizer.pkl", path / "tokenizer" / "tokenizer.pkl"):
         if candidate.suffix == ".pkl" and candidate.is_file():
-            return lambda: upstream_tokenizer.read_tokenizer(candidate)
+            return lambda: upstream.read_tokenizer(candidate)
     if (path / "tokenizer_config.json").is_file():
         return lambda: transformers_layout.read_tokenizer(path / "tokenizer.json")
     return None

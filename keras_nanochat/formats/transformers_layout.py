@@ -16,9 +16,9 @@ from tokenizers import pre_tokenizers
 
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.formats import keras_preset, upstream_weights
+from keras_nanochat.formats import keras_preset, upstream
 from keras_nanochat.formats.keras_preset import StoredTokenizer
-from keras_nanochat.formats.upstream_weights import WeightMapping, WeightMappings
+from keras_nanochat.formats.upstream import WeightMapping, WeightMappings
 
 WEIGHTS_FILE, TEMPLATE_FILE = "model.safetensors", "chat_template.jinja"
 NATIVE_MODEL_TYPE, CUSTOM_MODEL_TYPE = "nanochat", "keras_nanochat"
@@ -289,7 +289,7 @@ class TransformersCheckpoint:
     def match_weights(self, architecture: Architecture) -> WeightMappings:
         """Returns the weight mappings of `architecture`, which must match the stored keys."""
         mappings = build_weight_mappings(architecture)
-        upstream_weights.check_stored_keys(mappings, self.weight_files.keys(), self.directory)
+        upstream.check_stored_keys(mappings, self.weight_files.keys(), self.directory)
         return mappings
 
     def read_weight(

@@ -1,24 +1,161 @@
-"""Reader of upstream checkpoints, in upstream's cache layout or in one flat directory."""
+"""Upstream's checkpoints and tokenizers, which are read without executing code in them."""
 
 import functools
 import json
+import math
+import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_nanochat.config.architecture import Architecture
+from keras_nanochat.config.architecture import WINDOW_TILE, Architecture
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.formats import upstream_tokenizer, upstream_weights
 from keras_nanochat.formats.keras_preset import StoredTokenizer
 from keras_nanochat.utils.integers import round_up
 
+# The required keys of upstream's `model_config`, and their `Architecture` fields.
+CONFIG_FIELDS = {
+    "sequence_len": "max_sequence_length",
+    "vocab_size": "vocabulary_size",
+    "n_layer": "num_layers",
+    "n_head": "num_query_heads",
+    "n_kv_head": "num_key_value_heads",
+    "n_embd": "hidden_dim",
+}
+LAYER_MATRICES = {
+    "attention/query": "attn.c_q",
+    "attention/key": "attn.c_k",
+    "attention/value": "attn.c_v",
+    "attention/output": "attn.c_proj",
+    "feedforward_input": "mlp.c_fc",
+    "feedforward_output": "mlp.c_proj",
+}
 STEP_FILE_PATTERN = re.compile(r"(?:meta|model)_(\d+)\.(?:json|pt)")
 # The pretraining flags that upstream's fine-tuning inherits.
 INHERITED_FLAGS = ("embedding_lr", "unembedding_lr", "matrix_lr")
+
+
+class _Encoding:
+    """Replaces `tiktoken.Encoding` during unpickling, and only stores its state."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> type:
+        if (module, name) != ("tiktoken.core", "Encoding"):
+            raise pickle.UnpicklingError(f"it references {module}.{name}, which was not executed")
+        return _Encoding
+
+
+def read_tokenizer(path: Path) -> StoredTokenizer:
+    """Reads a pickled tiktoken encoding."""
+    with path.open("rb") as file:
+        try:
+            state = _Unpickler(file).load().state
+            ranks, special_ids = state["mergeable_ranks"], state["special_tokens"]
+            token_ids = sorted([*ranks.values(), *special_ids.values()])
+            if token_ids != list(range(len(token_ids))):
+                raise ValueError("its token ids are not contiguous")
+            if min(special_ids.values()) < len(ranks):
+                raise ValueError("its special tokens do not have the highest ids")
+            tokens, names = (sorted(ids, key=ids.get) for ids in (ranks, special_ids))
+            config = {"split_pattern": state["pat_str"], "special_token_names": names}
+            return StoredTokenizer(config | {"vocabulary": tokens}, path)
+        except Exception as error:  # A corrupt pickle can raise almost any exception.
+            hint = "Use the tokenizer.pkl that upstream's tok_train wrote."
+            raise ValueError(f"{path} is not a nanochat tokenizer: {error}. {hint}") from None
+
+
+class WeightMapping(NamedTuple):
+    """The location of a Keras weight in upstream's state dict."""
+
+    key: str
+    vector_index: int | None = None  # for a scalar, which upstream stores in a vector
+    transposed: bool = False  # upstream's matrices are [out, in]
+
+    def extract_weight(self, array: np.ndarray) -> np.ndarray:
+        """Converts upstream's `array` to the value of the Keras weight."""
+        if self.vector_index is not None:
+            return array[self.vector_index]
+        return array.T if self.transposed else array
+
+
+type WeightMappings = dict[str, WeightMapping]
+
+
+def check_stored_keys(mappings: WeightMappings, stored_keys: Set[str], path: Path) -> None:
+    """Raises ValueError unless the checkpoint at `path` has exactly the keys of `mappings`."""
+    expected_keys = {mapping.key for mapping in mappings.values()}
+    if unknown := sorted(stored_keys - expected_keys):
+        hint = "Forks with another architecture are not supported."
+        raise ValueError(f"{path} has the unknown weights {unknown}. {hint}")
+    if missing := sorted(expected_keys - stored_keys):
+        raise ValueError(f"{path} lacks the weights {missing}.")
+
+
+def build_weight_mappings(architecture: Architecture) -> WeightMappings:
+    """Returns the mapping of each weight, by weight path."""
+    mappings = {
+        "token_embedding/embeddings": WeightMapping("transformer.wte.weight"),
+        "exit/head/kernel": WeightMapping("lm_head.weight", transposed=True),
+    }
+    if architecture.use_smear:
+        mappings["entry/smear_gate/kernel"] = WeightMapping("smear_gate.weight", transposed=True)
+        mappings["entry/smear_lambda"] = WeightMapping("smear_lambda", 0)
+    if architecture.use_backout:
+        mappings["exit/backout_lambda"] = WeightMapping("backout_lambda", 0)
+    if architecture.learnable_rmsnorm:
+        mappings["exit/final_norm_gamma"] = WeightMapping("final_norm_gamma")
+    for i in range(architecture.num_layers):
+        layer, matrices = f"transformer_layer_{i}", dict(LAYER_MATRICES)
+        if i in architecture.value_embedding_layers:
+            matrices["attention/gate"] = "attn.ve_gate"
+            mappings[f"value_embedding_{i}/embeddings"] = WeightMapping(f"value_embeds.{i}.weight")
+        for weight_name, upstream_name in matrices.items():
+            key = f"transformer.h.{i}.{upstream_name}.weight"
+            mappings[f"{layer}/{weight_name}/kernel"] = WeightMapping(key, transposed=True)
+        if architecture.learnable_rmsnorm:
+            key = f"transformer.h.{i}.mlp_norm_gamma"
+            mappings[f"{layer}/feedforward_norm_gamma"] = WeightMapping(key)
+        if architecture.use_residual_scalars:
+            mappings[f"{layer}/residual_lambda"] = WeightMapping("resid_lambdas", i)
+            mappings[f"{layer}/x0_lambda"] = WeightMapping("x0_lambdas", i)
+    return mappings
+
+
+def infer_architecture(config: Mapping[str, Any], shapes: Mapping[str, tuple]) -> Architecture:
+    """Returns a checkpoint's architecture. Its version is not stored, so `shapes` implies it."""
+    context_length = config["sequence_len"]
+    gates = [shape[1] for key, shape in shapes.items() if key.endswith(".attn.ve_gate.weight")]
+    is_current_version = "smear_lambda" in shapes or "backout_lambda" in shapes  # 2026-03-14
+    fields: dict[str, Any] = {name: config[key] for key, name in CONFIG_FIELDS.items()}
+    fields["window_pattern"] = config.get("window_pattern", "L")
+    fields["value_embedding_interval"] = config.get("ve_every", 2)  # from castorini's gaggle
+    fields["short_window"] = config.get("short_seq_len", 0)  # from the branch experiment_refactor
+    fields["learnable_rmsnorm"] = "final_norm_gamma" in shapes  # from pull request 830
+    fields["use_smear"] = "smear_lambda" in shapes  # experiment_refactor has none.
+    if not is_current_version and gates and gates[0] == 12:  # from 2026-03-09
+        short_window = round_up(math.ceil(context_length / 3), WINDOW_TILE)
+        fields |= {"query_key_scale": 1.15, "short_window": short_window}
+    elif not is_current_version:
+        fields |= {
+            "rope_max_wavelength": 10_000.0,
+            "query_key_scale": 1.0,
+            "short_window": context_length // 2,
+            "value_gate_channels": 32 if gates else 0,  # from 2026-01-16
+            "value_gate_scale": 2.0,
+            "use_residual_scalars": "resid_lambdas" in shapes,  # from 2026-01-11
+        }
+    embedding_count = shapes.get("transformer.wte.weight", (0,))[0]
+    if embedding_count == config["vocab_size"] and embedding_count % 64:
+        fields["vocabulary_multiple"] = 1  # Padding was added on 2025-12-09.
+    return Architecture(**fields, use_backout=is_current_version)
 
 
 def import_torch() -> ModuleType:
@@ -62,7 +199,7 @@ class UpstreamCheckpoint:
         """The contents of `metadata_path`."""
         try:
             metadata = json.loads(self.metadata_path.read_bytes())
-            for key in upstream_weights.CONFIG_FIELDS:
+            for key in CONFIG_FIELDS:
                 metadata["model_config"][key]
         except (OSError, ValueError, LookupError, TypeError) as error:
             message = f"{self.metadata_path} is missing or is not upstream's metadata ({error!r})."
@@ -84,18 +221,18 @@ class UpstreamCheckpoint:
 
     def read_architecture(self) -> Architecture:
         shapes = {key: tuple(tensor.shape) for key, tensor in self.state_dict.items()}
-        architecture = upstream_weights.infer_architecture(self.metadata["model_config"], shapes)
+        architecture = infer_architecture(self.metadata["model_config"], shapes)
         self.match_weights(architecture)
         return architecture
 
-    def match_weights(self, architecture: Architecture) -> upstream_weights.WeightMappings:
+    def match_weights(self, architecture: Architecture) -> WeightMappings:
         """Returns the weight mappings of `architecture`, which must match the stored keys."""
-        mappings = upstream_weights.build_weight_mappings(architecture)
-        upstream_weights.check_stored_keys(mappings, self.state_dict.keys(), self.model_path)
+        mappings = build_weight_mappings(architecture)
+        check_stored_keys(mappings, self.state_dict.keys(), self.model_path)
         return mappings
 
     def read_weight(
-        self, mappings: upstream_weights.WeightMappings, path: str, shape: tuple[int, ...]
+        self, mappings: WeightMappings, path: str, shape: tuple[int, ...]
     ) -> np.ndarray:
         """Returns the float32 value of the Keras weight with this `path` and `shape`."""
         mapping = mappings[path]
@@ -119,7 +256,7 @@ class UpstreamCheckpoint:
             directories.append(cache.parent.parent / "datasets" / dataset / "tokenizer")
         for directory in (*directories, parent / "tokenizer", parent):
             if (directory / "tokenizer.pkl").is_file():
-                tokenizer = upstream_tokenizer.read_tokenizer(directory / "tokenizer.pkl")
+                tokenizer = read_tokenizer(directory / "tokenizer.pkl")
                 return self._name_padding_ids(tokenizer)
         raise FileNotFoundError(
             f"There is no tokenizer.pkl in {self.directory} or {cache / 'tokenizer'}. "

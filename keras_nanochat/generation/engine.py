@@ -7,11 +7,11 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
+from keras_nanochat.generation.detokenizer import ToolCallParser
 from keras_nanochat.generation.model_runner import TokenSequences, get_model_runner
 from keras_nanochat.generation.sampling import SamplingParameters
 from keras_nanochat.generation.scheduler import NON_FINITE_MESSAGE, Scheduler, SequenceState, Token
 from keras_nanochat.generation.shape_policy import ShapePolicy
-from keras_nanochat.generation.tools import ToolCallParser
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE
 from keras_nanochat.utils.integers import check_range, round_up_to_bucket

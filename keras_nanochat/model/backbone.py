@@ -12,28 +12,15 @@ import keras
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
-from keras_nanochat.distribution.layout_map import build_layout_map
+from keras_nanochat.distribution.mesh import build_layout_map
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
-from keras_nanochat.model import base, kv_cache, padding
+from keras_nanochat.model import base, extensions, kv_cache, ops, padding
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
-from keras_nanochat.model.extensions import (
-    graph_export,
-    lora,
-    quantization,
-    serialization,
-    subclasses,
-)
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
-from keras_nanochat.model.ops import (
-    Linear,
-    apply_linear,
-    cast_to_dtype_of,
-    gather_embeddings,
-    make_uniform_initializer,
-)
+from keras_nanochat.model.ops import Linear
 from keras_nanochat.model.padding import INPUT_NAMES
 
 EMBEDDING_STDDEV = 0.8
@@ -73,7 +60,7 @@ class NanochatBackbone(base.BaseBackbone):
         embeddings: Sequence[Tensor],
         cache_writer: KVCacheWriter | None = None,
         intercept: Callable[[Tensor, int], Tensor] = lambda x, index: x,
-        linear: Linear = apply_linear,
+        linear: Linear = ops.apply_linear,
         attend: Callable[..., Tensor] | None = None,
         call_layer: Callable[..., Tensor] = operator.call,
         token_ids: Tensor = None,
@@ -135,7 +122,7 @@ class NanochatBackbone(base.BaseBackbone):
         stddev = 1 / config.hidden_dim if config.tie_embeddings else EMBEDDING_STDDEV
         initializer = keras.initializers.RandomNormal(stddev=stddev)
         self.token_embedding = create_table(name, config.hidden_dim, initializer)
-        make_initializer, stddev = make_uniform_initializer, config.hidden_dim**-0.5
+        make_initializer, stddev = ops.make_uniform_initializer, config.hidden_dim**-0.5
         self.value_embeddings = [
             create_table(f"value_embedding_{i}", config.key_value_dim, make_initializer(stddev))
             for i in config.value_embedding_layers
@@ -157,9 +144,9 @@ class NanochatBackbone(base.BaseBackbone):
         super().__init__(inputs=inputs, outputs=outputs, dtype=dtype, **kwargs)
         self.__dict__.update(dataclasses.asdict(config))
         if type(self) is not NanochatBackbone:
-            subclasses.check_custom_layers(self)
-            subclasses.check_position_mixing(self)
-            self.architecture = subclasses.measure_architecture(self)
+            extensions.subclasses.check_custom_layers(self)
+            extensions.subclasses.check_position_mixing(self)
+            self.architecture = extensions.subclasses.measure_architecture(self)
 
     def _find_documents(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Returns whether each token starts a document, and its document's id, or two Nones."""
@@ -172,8 +159,8 @@ class NanochatBackbone(base.BaseBackbone):
 
     def _embed_previous_tokens(self, cache_writer: KVCacheWriter, dtype: str) -> Tensor:
         """Returns the `[B, 1, C]` embeddings that precede a cached call: zeros at position 0."""
-        previous = gather_embeddings(self.token_embedding, cache_writer.previous_ids, dtype)
-        return previous * cast_to_dtype_of(cache_writer.positions[:, :1, None] > 0, previous)
+        previous = ops.gather_embeddings(self.token_embedding, cache_writer.previous_ids, dtype)
+        return previous * ops.cast_to_dtype_of(cache_writer.positions[:, :1, None] > 0, previous)
 
     def call_with_cache(
         self, token_ids: Tensor, cache: KVCache, starts: Tensor, dtype: str | None = None
@@ -191,13 +178,15 @@ class NanochatBackbone(base.BaseBackbone):
         cache: KVCache,
         starts: Tensor,
         dtype: str | None = None,
-        linear: Linear = apply_linear,
+        linear: Linear = ops.apply_linear,
     ) -> tuple[Tensor, KVCache]:
         """Returns the hidden states of `[B, T]` `token_ids` at `[B]` `starts`, and the KV cache."""
         writer = KVCacheWriter(self.architecture, cache, token_ids, starts)
         dtype = dtype or self.compute_dtype
         token_ids, indices = (token_ids, None) if self.supports_kv_cache else writer.get_context()
-        embeddings = [gather_embeddings(table, token_ids, dtype) for table in self.embedding_tables]
+        embeddings = [
+            ops.gather_embeddings(table, token_ids, dtype) for table in self.embedding_tables
+        ]
         if indices is not None:  # The cache holds only token ids, so all of them are processed.
             hidden = self.compute_hidden_states(embeddings, linear=linear, token_ids=token_ids)
             return keras.ops.take_along_axis(hidden, indices[:, :, None], axis=1), writer.cache
@@ -261,24 +250,26 @@ class NanochatBackbone(base.BaseBackbone):
         return build_layout_map(device_mesh, *axis_names, fully_sharded)
 
     # These functions take the backbone, or its class, as their first argument.
-    from_source: Any = classmethod(serialization.load_backbone)
-    save_to_preset = serialization.save_to_preset
-    quantize = quantization.quantize_backbone
-    enable_lora = lora.enable_lora
-    save_lora_weights = lora.save_lora_weights
-    load_lora_weights = lora.load_lora_weights
+    from_source: Any = classmethod(extensions.serialization.load_backbone)
+    save_to_preset = extensions.serialization.save_to_preset
+    quantize = extensions.quantization.quantize_backbone
+    enable_lora = extensions.lora.enable_lora
+    save_lora_weights = extensions.lora.save_lora_weights
+    load_lora_weights = extensions.lora.load_lora_weights
     make_predict_function = base.make_predict_function
-    export = graph_export.export_graph
+    export = extensions.graph_export.export_graph
     save = saving.save_model
     save_weights = saving.save_weights
 
     def get_config(self) -> dict[str, Any]:
-        return serialization.extend_config(self, super().get_config())
+        return extensions.serialization.extend_config(self, super().get_config())
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         keras_preset.check_format_version(config.get("format_version", 1))
-        arguments = {k: v for k, v in config.items() if k not in serialization.STATE_KEYS}
+        arguments = {
+            k: v for k, v in config.items() if k not in extensions.serialization.STATE_KEYS
+        }
         backbone = super().from_config(arguments)
-        serialization.restore_layer_modes(backbone, config)
+        extensions.serialization.restore_layer_modes(backbone, config)
         return backbone

@@ -80,7 +80,7 @@ def _guard_compilations(strict: bool, caller: CodeType) -> Iterator[None]:
         # Tracking imports Triton. After TensorFlow, their two copies of LLVM can abort the process.
         can_load_dynamo = sys.modules.get("torch") and not sys.modules.get("tensorflow")
         if can_load_dynamo or sys.modules.get("torch._dynamo"):
-            from keras_nanochat.backends.torch import compile_tracker as torch_tracker
+            from keras_nanochat.backends.torch import compiler as torch_tracker
 
             stack.enter_context(torch_tracker.track_compilations(record_compilation, _make_error))
         initial_graph_count = _count_xla_graphs()

@@ -32,7 +32,7 @@ def import_function(name: str) -> Callable[[], object]:
 @contextlib.contextmanager
 def start_worker(environment: Mapping[str, str], import_keras: bool) -> Iterator[Callable]:
     """Starts a process, and yields a function that makes one call in it and returns the result."""
-    from keras_nanochat.utils.processes import Worker  # The lab's interpreter lacks cloudpickle.
+    from keras_nanochat.utils.processes import Worker
 
     def call_function(function: Callable, *args: object) -> Any:
         worker.submit(functools.partial(function, *args))

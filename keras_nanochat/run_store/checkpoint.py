@@ -18,7 +18,7 @@ import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.data.dataset import BatchDataset, DatasetState
 from keras_nanochat.model.extensions.subclasses import describe_origin
 from keras_nanochat.run_store import fingerprint, layout, storage

@@ -18,8 +18,7 @@ from keras_nanochat.callbacks import metrics
 from keras_nanochat.callbacks.deadline import DeadlineCallback
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.fields import select_fields
-from keras_nanochat.config.commands.run import RunSettings
+from keras_nanochat.config.commands.run import RunSettings, select_fields
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.distribution.mesh import use_mesh
@@ -27,8 +26,8 @@ from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.run_store import checkpoint, fingerprint, layout, model_loading, report, storage
 from keras_nanochat.run_store.mirror import Location, get_remote_url, open_location
 from keras_nanochat.utils.files import delete_path
+from keras_nanochat.utils.imports import get_versions
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.versions import get_versions
 
 MESH_FLAGS = ("num_devices", "coordinator", "num_processes", "process_id")
 # Flags whose default is resolved during the run, and the fingerprint's key for the result.

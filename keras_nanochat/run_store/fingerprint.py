@@ -19,8 +19,7 @@ from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.model.extensions import serialization
 from keras_nanochat.run_store import layout
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils.code_hash import PYTHON_TAG, UNIDENTIFIED, compute_code_hash
-from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils import hashing
 from keras_nanochat.utils.logging import logger
 
 type Fingerprint = Mapping[str, Any]
@@ -94,7 +93,7 @@ def read_fingerprint(directory: Path) -> dict[str, Any]:
 
 
 def _is_unidentified(name: str, value: object) -> bool:
-    return name.endswith(" code") and str(value).startswith(UNIDENTIFIED)
+    return name.endswith(" code") and str(value).startswith(hashing.UNIDENTIFIED)
 
 
 def find_differences(first: Fingerprint, second: Fingerprint) -> list[str]:
@@ -144,14 +143,14 @@ def log_unverified_code(saved: Fingerprint, current: Fingerprint) -> None:
                 f"The {key} is {value}, so this run equals no other and cannot be resumed. Keep "
                 "that object in a class whose `__getstate__` omits it."
             )
-        elif key.endswith(" code") and str(value).startswith(PYTHON_TAG) and is_unrecorded:
+        elif key.endswith(" code") and str(value).startswith(hashing.PYTHON_TAG) and is_unrecorded:
             logger.warning(f"This older run has no hash of its {key}, which must be unchanged.")
 
 
 def compute_tokenizer_hash(tokenizer: NanochatTokenizer) -> str:
     """Returns a short hash of everything that determines the token ids of a text."""
     names = (tokenizer.split_pattern, *tokenizer.special_token_names)
-    return compute_fingerprint([*tokenizer.get_ordinary_tokens(), *map(str.encode, names)])
+    return hashing.compute_fingerprint([*tokenizer.get_ordinary_tokens(), *map(str.encode, names)])
 
 
 def compute_model_hash(lm: NanochatCausalLM) -> str:
@@ -163,7 +162,7 @@ def compute_model_hash(lm: NanochatCausalLM) -> str:
     weights = (weight for weight in lm.backbone.weights if weight.name != "lora_kernel_a")
     sums = (ops.sum(ops.view(ops.cast(weight, "float32"), "int32")) for weight in weights)
     checksums = (int(ops.convert_to_numpy(total)) % 2**32 for total in sums)
-    return f"{name}, {compute_fingerprint(b'%d' % checksum for checksum in checksums)}"
+    return f"{name}, {hashing.compute_fingerprint(b'%d' % checksum for checksum in checksums)}"
 
 
 def is_trained_by(lm: NanochatCausalLM, saved: Fingerprint) -> bool:
@@ -179,11 +178,11 @@ def build_model_fingerprint(lm: NanochatCausalLM, saved: Fingerprint) -> dict[st
         hashes = {key: saved.get(key) for key in ("model", "model identity")}
     else:  # Release 0.2.0 stored only "model", a hash of each weight's maximum.
         maxima = (float(ops.convert_to_numpy(ops.max(weight))) for weight in lm.backbone.weights)
-        maxima_hash = compute_fingerprint(repr(maximum).encode() for maximum in maxima)
+        maxima_hash = hashing.compute_fingerprint(repr(maximum).encode() for maximum in maxima)
         hashes = {"model": maxima_hash, "model identity": compute_model_hash(lm)}
     return hashes | {
         "tokenizer identity": compute_tokenizer_hash(lm.tokenizer),
-        "backbone code": compute_code_hash(type(lm.backbone)),
+        "backbone code": hashing.compute_code_hash(type(lm.backbone)),
     }
 
 
@@ -197,7 +196,7 @@ def build_fit_fingerprint(
         VERSION_KEY: saved.get(VERSION_KEY, VERSION),
         **{f"optimizer {name}": x for name, x in optimizer_config.items() if name != "name"},
         "optimizer": type(lm.optimizer).__name__,
-        "optimizer code": compute_code_hash(type(lm.optimizer)),
+        "optimizer code": hashing.compute_code_hash(type(lm.optimizer)),
         "trainable weights": len(lm.trainable_weights),
         "updates": steps,
         "tokenizer identity": lm.preprocessor and compute_tokenizer_hash(lm.tokenizer),
@@ -216,9 +215,9 @@ def build_fit_fingerprint(
         "precision": lm.planner.select_dtype()[0],
         INITIAL_MODEL_KEY: saved[INITIAL_MODEL_KEY] if is_repeated else compute_model_hash(lm),
         layout.SUBCLASS_ARGUMENTS_KEY: json.loads(arguments_json),
-        "backbone code": compute_code_hash(type(lm.backbone)),
-        "backbone arguments code": compute_code_hash(arguments or None),
-        "loss code": compute_code_hash(objective.loss, ignored=[lm, lm.backbone]),
+        "backbone code": hashing.compute_code_hash(type(lm.backbone)),
+        "backbone arguments code": hashing.compute_code_hash(arguments or None),
+        "loss code": hashing.compute_code_hash(objective.loss, ignored=[lm, lm.backbone]),
         **objective.get_resume_config(),
         **dataset.get_resume_config(),
     }

@@ -13,10 +13,9 @@ import jinja2
 import numpy as np
 
 from keras_nanochat.callbacks.metrics import METRIC_TITLES, NON_SCALAR_FIELDS
-from keras_nanochat.config.commands.fields import format_duration
 from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
-from keras_nanochat.config.commands.model import MODEL_DEFAULTS
-from keras_nanochat.config.commands.pretrain import PretrainSettings
+from keras_nanochat.config.commands.pretrain import MODEL_DEFAULTS, PretrainSettings
+from keras_nanochat.config.commands.run import format_duration
 from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.run_store import layout
 from keras_nanochat.utils.files import write_atomically

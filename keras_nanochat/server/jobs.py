@@ -15,8 +15,8 @@ from keras_nanochat.generation.detokenizer import parse_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.logprobs import parse_record
 from keras_nanochat.server import schemas
-from keras_nanochat.server.choices import Choice, Delta
 from keras_nanochat.server.schemas import MAX_CHOICES, MAX_LOGPROB_COUNT, APIError
+from keras_nanochat.server.worker import Choice, Delta
 from keras_nanochat.tokenizer.messages import parse_messages
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 

@@ -15,12 +15,11 @@ from typing import Self
 import uvicorn
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.config.commands.serve import ServeSettings
+from keras_nanochat.config.commands.inference import ServeSettings
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.scheduler import Scheduler
 from keras_nanochat.generation.shape_policy import MAX_CAPACITY, ServingPolicy
-from keras_nanochat.server.access import AccessPolicy
-from keras_nanochat.server.app import create_app
+from keras_nanochat.server.app import AccessPolicy, create_app
 from keras_nanochat.server.worker import POLL_SECONDS, DecodeWorker, compute_prompt_records
 from keras_nanochat.utils.logging import logger
 

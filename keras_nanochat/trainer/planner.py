@@ -4,7 +4,7 @@ import dataclasses
 
 from keras_nanochat import backends
 from keras_nanochat.config.execution import PRECISIONS, ExecutionOptions, ExecutionPlan
-from keras_nanochat.distribution import accelerators, estimates
+from keras_nanochat.distribution import estimates
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.extensions import low_precision
 from keras_nanochat.utils.logging import logger
@@ -46,7 +46,7 @@ class ExecutionPlanner:
             low_precision.verify_matmuls(self.options.matmul_dtype)
         device = backends.devices.get_device_info()
         if self.options.eager is None and device.platform == "gpu" and device.can_compile:
-            flops = EAGER_MFU * (accelerators.get_peak_flops(device.name) or UNKNOWN_GPU_FLOPS)
+            flops = EAGER_MFU * (estimates.get_peak_flops(device.name) or UNKNOWN_GPU_FLOPS)
             seconds = token_count * self.backbone.architecture.flops_per_token / flops
             self._compile_regions |= seconds >= MIN_SECONDS_TO_COMPILE
         was_masked, self._skip_masked_tokens = self._skip_masked_tokens, is_masked

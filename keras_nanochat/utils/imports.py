@@ -1,11 +1,17 @@
-"""Selecting the Keras backend, and importing Keras and keras-hub without TensorFlow."""
+"""Importing Keras without TensorFlow and users' files, and the versions of packages."""
 
 import atexit
+import contextlib
 import gc
+import importlib
+import importlib.metadata
 import importlib.util
 import os
+import platform
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 
 # Keras and keras-hub import these if installed, for plots, data frames, grain's checkpoints and a
 # metric.
@@ -15,6 +21,7 @@ TF_DATA_MODULES = (
     "utils.pipeline_model",
     "layers.preprocessing.start_end_packer",
 )
+PACKAGES = ("keras-nanochat", "keras", "keras-hub", "jax", "jaxlib", "libtpu", "torch")
 
 
 def check_backend() -> None:
@@ -96,3 +103,45 @@ def _unfreeze_for_triton() -> None:
     """
     if "triton" in sys.modules:
         gc.unfreeze()
+
+
+def import_file(path: str | Path) -> ModuleType:
+    """Imports a `.py` file under its own name, so that it can import the files beside it."""
+    path = Path(path).expanduser().resolve()
+    if path.suffix != ".py" or not path.is_file():
+        raise FileNotFoundError(f"{path} is not a Python file. Pass the path of a .py file.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # last, so that it shadows no installed package
+    importlib.invalidate_caches()
+    module = None if "." in path.stem else importlib.import_module(path.stem)
+    if module is None or Path(getattr(module, "__file__", None) or "").resolve() != path:
+        raise ImportError(f"{path} has a dot in its name, or another module's name. Rename it.")
+    return module
+
+
+def import_class[T](reference: str, base_class: type[T]) -> type[T]:
+    """Returns the subclass of `base_class` that "FILE.py:NAME" or "MODULE:NAME" refers to."""
+    source, _, name = reference.rpartition(":")
+    if not source:
+        raise ValueError(f"{reference!r} must be FILE.py:CLASS or MODULE:CLASS.")
+    module = import_file(source) if source.endswith(".py") else importlib.import_module(source)
+    classes = {
+        key: value
+        for key, value in vars(module).items()
+        if isinstance(value, type) and issubclass(value, base_class)
+    }
+    if name not in classes:
+        raise ValueError(
+            f"{source} defines no subclass of {base_class.__name__} named {name!r}. It has "
+            f"{sorted(classes) or 'none'}."
+        )
+    return classes[name]
+
+
+def get_versions() -> dict[str, str]:
+    """Returns the versions of Python and of each installed package in `PACKAGES`."""
+    versions = {"python": platform.python_version()}
+    for name in PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions

@@ -1,5 +1,6 @@
-"""Calling a function in a new Python process, whose result or exception comes back."""
+"""Computing in the background: in a new Python process, or in threads."""
 
+import collections
 import contextlib
 import math
 import os
@@ -10,7 +11,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
@@ -26,6 +28,7 @@ sys.argv[0] = "keras-nanochat"
 sys.path[:] = sys.argv[4:]
 from {__name__} import run_worker
 run_worker(*sys.argv[1:4])"""
+THREAD_COUNT = min(os.cpu_count() or 1, 16)
 
 
 class Outcome(NamedTuple):
@@ -125,3 +128,23 @@ def run_worker(directory: str, name: str, import_keras: str) -> None:
         temporary_path.write_bytes(cloudpickle.dumps(outcome))
     if outcome.error:
         os._exit(1)  # A normal exit would wait for collectives that cannot complete.
+
+
+def prefetch_map[Item, Result](
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    prefetch_count: int,
+    thread_count: int = 1,
+) -> Iterator[Result]:
+    """Like `map`, but computes up to `prefetch_count` later results in background threads."""
+    pool = ThreadPoolExecutor(thread_count)
+    pending: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > prefetch_count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -10,7 +10,7 @@ from keras_nanochat.backends.common import call_directly
 from keras_nanochat.backends.verification import MAX_RELATIVE_ERROR, compute_relative_error
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.generation.model_runner import get_model_runner
-from keras_nanochat.model.extensions import packed_weights
+from keras_nanochat.model.extensions import quantization
 from keras_nanochat.model.extensions.low_precision import PASSES, verify_matmuls
 from keras_nanochat.model.ops import compute_float32_kernel
 from keras_nanochat.trainer.losses import compute_fused_cross_entropy
@@ -88,7 +88,7 @@ def test_int8_decoding_in_bfloat16_quantizes_no_input_on_an_accelerator(
     with backends.devices.override_platform(platform):
         kernel = dense.kernel.value if platform == "tpu" else dense.kernel.value.T
         function = jax.jit(
-            lambda x: packed_weights.apply_packed_linear({dense.path: kernel}, dense, x)
+            lambda x: quantization.apply_packed_linear({dense.path: kernel}, dense, x)
         )
         assert ("round" in str(jax.make_jaxpr(function)(inputs))) == quantizes_inputs
         outputs = function(inputs)
@@ -102,12 +102,12 @@ def test_int8_weights_with_bfloat16_inputs_are_checked_on_first_use(monkeypatch)
     lm = build_tiny_lm(num_layers=1)
     lm.quantize("int8")
     runner = get_model_runner(lm, "bfloat16")
-    apply_kernel = packed_weights._apply_int8_kernel
-    packed_weights.verify_fused_kernel_cast.cache_clear()
+    apply_kernel = quantization._apply_int8_kernel
+    quantization.verify_fused_kernel_cast.cache_clear()
     with backends.devices.override_platform("gpu"):
         with monkeypatch.context() as patch:
             patch.setattr(
-                packed_weights, "_apply_int8_kernel", lambda x, k: apply_kernel(x, k.view("uint8"))
+                quantization, "_apply_int8_kernel", lambda x, k: apply_kernel(x, k.view("uint8"))
             )
             for _ in range(2):  # A failure must not be cached as a pass.
                 with pytest.raises(RuntimeError, match="int8 kernel differs from"):

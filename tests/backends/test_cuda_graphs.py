@@ -15,7 +15,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keras_nanochat.backends.torch import cuda_graphs, matmul
+from keras_nanochat.backends.torch import jit, matmul
 
 HOST_TRANSFERS = ("item", "is_nonzero", "_local_scalar_dense", "nonzero", "lift_fresh")
 
@@ -51,7 +51,7 @@ class RecordedGraph(TorchDispatchMode):
 
 
 def emulate_cuda_graphs(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "supports_graphs", lambda tensor: True)
+    monkeypatch.setattr(jit, "supports_graphs", lambda tensor: True)
     monkeypatch.setattr(matmul, "_uses_onednn", lambda kernel: False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext())

@@ -85,7 +85,7 @@ def test_rotary_and_qk_norm_match_autodiff_of_upstreams_formula(cls, gain, platf
 
 @jax_only
 def test_banded_attention_with_float16_scores_matches_the_reference(monkeypatch):
-    from keras_nanochat.backends.jax.banded import compute_banded_attention
+    from keras_nanochat.backends.jax.attention import compute_banded_attention
 
     shapes = [(1, 200, 1, 128)] * 3
     expected = compute_output_and_gradients(

@@ -9,7 +9,7 @@ from helpers import TOY_FLAGS, read_jsonl, to_numpy
 
 import keras_nanochat as kn
 from keras_nanochat.callbacks import deadline
-from keras_nanochat.config.commands.fields import format_duration, parse_duration
+from keras_nanochat.config.commands.run import format_duration, parse_duration
 from keras_nanochat.optimizer.schedule import compute_hyperparameters
 from keras_nanochat.run_store import fingerprint, layout
 

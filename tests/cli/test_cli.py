@@ -11,7 +11,7 @@ from helpers import BACKEND, TOY_FLAGS, format_flags, read_jsonl, run_cli, run_p
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.cli.main import COMMANDS, main
-from keras_nanochat.distribution import accelerators
+from keras_nanochat.distribution import estimates
 
 
 @pytest.mark.one_backend
@@ -127,7 +127,7 @@ def test_metrics_reach_tensorboard_and_wandb(corpus, tmp_path, monkeypatch):
 
     wandb = mock.MagicMock(__spec__=ModuleSpec("wandb", None))
     monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.setattr(accelerators, "get_peak_flops", lambda name: 1e9)
+    monkeypatch.setattr(estimates, "get_peak_flops", lambda name: 1e9)
     flags = TOY_FLAGS | {"num_iterations": 3, "tensorboard": True, "run": "name"}
     summary = kn.pretrain(corpus, tmp_path, **flags)
     assert wandb.init.call_args.kwargs["name"] == "name"

@@ -10,7 +10,7 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.commands import continued_pretraining
+from keras_nanochat.commands import pretrain
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_split
 
@@ -45,20 +45,20 @@ def test_default_length_is_one_epoch_of_a_corpus_in_two_languages(tmp_path, name
         write_jsonl(tmp_path / f"{name}.jsonl", [{"text": text} for part in parts for text in part])
     chunks = load_split(find_corpus_splits(tmp_path), "train")
     settings = PretrainSettings(data="", out="", model=PRESET, total_batch_size=64)
-    lm = continued_pretraining.load_model(settings, {})
+    lm = pretrain.load_model(settings, {})
     documents = (text for chunk in chunks for text in chunk.read_documents())
     token_count = sum(1 + len(lm.tokenizer.encode(text)) for text in documents)
-    steps = continued_pretraining.plan_training(lm, settings, chunks, {})[1].steps
+    steps = pretrain.plan_training(lm, settings, chunks, {})[1].steps
     assert 64 * steps == pytest.approx(token_count, rel=0.05)
 
 
 def test_flags_apply_even_if_they_equal_their_defaults():
     flags = {"max_seq_len": 2048, "total_batch_size": 2048, "weight_decay": 0.28}
     settings = PretrainSettings(data="", out="", model=PRESET, num_iterations=1, **flags)
-    lm = continued_pretraining.load_model(settings, {})
+    lm = pretrain.load_model(settings, {})
     assert lm.backbone.max_sequence_length == 2048
     saved = {"batch_size": 1, "updates": 1}
-    assert continued_pretraining.plan_training(lm, settings, [], saved)[1].weight_decay > 0
+    assert pretrain.plan_training(lm, settings, [], saved)[1].weight_decay > 0
 
 
 @pytest.mark.parametrize(

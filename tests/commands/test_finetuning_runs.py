@@ -25,7 +25,7 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
-from keras_nanochat.commands.sft_data import SFTDataLoader
+from keras_nanochat.commands.sft import SFTDataLoader
 from keras_nanochat.config.commands.finetuning import RLSettings, SFTSettings
 from keras_nanochat.data.conversations.records import SkippedRecords
 from keras_nanochat.data.discovery.splits import select_holdout_indices

@@ -8,7 +8,6 @@ import pytest
 from helpers import REFERENCE_DIRECTORY
 
 from keras_nanochat.commands.speedrun.hardware import check_disk_space
-from keras_nanochat.commands.speedrun.inputs import SpeedrunInputs
 from keras_nanochat.commands.speedrun.plan import (
     MAX_EPOCHS,
     DataSizes,
@@ -17,7 +16,12 @@ from keras_nanochat.commands.speedrun.plan import (
     build_feasible_plan,
     estimate_output_bytes,
 )
-from keras_nanochat.commands.speedrun.state import SpeedrunState, open_state, read_state
+from keras_nanochat.commands.speedrun.state import (
+    SpeedrunInputs,
+    SpeedrunState,
+    open_state,
+    read_state,
+)
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.run_store.mirror import Location
 

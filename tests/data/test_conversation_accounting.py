@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import keras_nanochat as kn
-from keras_nanochat.commands.sft_data import SFTDataLoader
+from keras_nanochat.commands.sft import SFTDataLoader
 from keras_nanochat.config.commands.finetuning import SFTSettings
 from keras_nanochat.data.conversations.dataset import ChatDataset
 

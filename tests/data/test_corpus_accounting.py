@@ -15,7 +15,7 @@ from helpers import build_tiny_lm
 
 import keras_nanochat as kn
 from keras_nanochat.data import packing
-from keras_nanochat.data.discovery import fingerprint
+from keras_nanochat.data.discovery import corpus
 from keras_nanochat.data.discovery.corpus import (
     check_splits,
     estimate_text_bytes,
@@ -181,12 +181,12 @@ def test_run_directories_inside_the_corpus_are_skipped(tmp_path):
 
 
 def compute_fingerprint(path, text_column=None):
-    return fingerprint.compute_corpus_fingerprint(load_corpus(path, "all", text_column))
+    return corpus.compute_corpus_fingerprint(load_corpus(path, "all", text_column))
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl.gz", ".csv", ".parquet", ".arrow"])
 def test_fingerprint_ignores_a_copy_and_detects_an_edit(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(fingerprint, "BLOCK_BYTES", 16)
+    monkeypatch.setattr(corpus, "BLOCK_BYTES", 16)
     texts = [f"Document {index}. " for index in range(10, 40)]
     expected = compute_fingerprint(write_corpus_file(tmp_path / f"a{suffix}", texts))
     assert (
@@ -205,22 +205,22 @@ def test_fingerprint_is_stable_and_depends_on_the_column(tmp_path):
 
 
 def test_fingerprint_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "MAX_HASHED_BYTES", 2**21)
+    monkeypatch.setattr(corpus, "MAX_HASHED_BYTES", 2**21)
     paths = [tmp_path / f"{index}.txt" for index in range(4)]
     for path in paths:
         with path.open("wb") as file:
             file.truncate(2**26)  # sparse
     corpus_chunks = [chunks.TextChunk(path, 0, 2**26) for path in paths]
-    fingerprints = {fingerprint.compute_corpus_fingerprint(corpus_chunks)}
+    fingerprints = {corpus.compute_corpus_fingerprint(corpus_chunks)}
     # An edit is certain to be detected at either end, or if it is as long as the sampling stride.
     for path, offset, size in zip(paths, [0, 2**26 - 1, 10**7], [1, 1, 2**26 // 7], strict=False):
         with path.open("r+b") as file:
             file.seek(offset)
             file.write(b"a" * size)
-        fingerprints.add(fingerprint.compute_corpus_fingerprint(corpus_chunks))
+        fingerprints.add(corpus.compute_corpus_fingerprint(corpus_chunks))
     assert len(fingerprints) == 4
 
-    hashed_sizes, sha256 = [], fingerprint.sha256
+    hashed_sizes, sha256 = [], corpus.sha256
 
     class CountingHash:
         def update(self, block):
@@ -228,8 +228,8 @@ def test_fingerprint_of_a_large_corpus_reads_a_bounded_sample_of_every_file(tmp_
 
         digest = sha256().digest
 
-    monkeypatch.setattr(fingerprint, "sha256", lambda _: CountingHash())
-    fingerprint.compute_corpus_fingerprint(corpus_chunks)
+    monkeypatch.setattr(corpus, "sha256", lambda _: CountingHash())
+    corpus.compute_corpus_fingerprint(corpus_chunks)
     assert sum(hashed_sizes) == 2**21
 
 

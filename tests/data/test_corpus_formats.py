@@ -17,8 +17,7 @@ import pytest
 from helpers import build_tiny_lm, generate_stories
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery.corpus import load_corpus, load_split
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
+from keras_nanochat.data.discovery.corpus import compute_corpus_fingerprint, load_corpus, load_split
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.data.readers import chunks, files, json_reader
 from keras_nanochat.data.readers.records import read_records

@@ -12,8 +12,7 @@ from helpers import TOY_FLAGS, build_tiny_lm, generate_stories, run_python
 
 import keras_nanochat as kn
 from keras_nanochat.data import packing
-from keras_nanochat.data.discovery.corpus import load_corpus
-from keras_nanochat.data.discovery.fingerprint import compute_chunk_fingerprint
+from keras_nanochat.data.discovery.corpus import compute_chunk_fingerprint, load_corpus
 from keras_nanochat.data.readers import chunks, files
 
 pytestmark = pytest.mark.one_backend

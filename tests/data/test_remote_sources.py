@@ -23,7 +23,7 @@ from helpers import build_tiny_lm, generate_stories, run_script, write_bundle
 import keras_nanochat as kn
 from keras_nanochat.data.discovery import climbmix, resolve
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
-from keras_nanochat.evaluation import bundle
+from keras_nanochat.evaluation import core
 from keras_nanochat.run_store import mirror
 from keras_nanochat.utils import downloads
 
@@ -218,17 +218,17 @@ def test_bundle_download_times_out_and_retries(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(downloads, "MAX_ATTEMPTS", 2)
     with monkeypatch.context() as patch, socket.create_server(("127.0.0.1", 0)) as silent_server:
         patch.setattr(downloads, "TIMEOUT_SECONDS", 0.05)
-        patch.setattr(bundle, "BUNDLE_URL", f"http://127.0.0.1:{silent_server.getsockname()[1]}")
+        patch.setattr(core, "BUNDLE_URL", f"http://127.0.0.1:{silent_server.getsockname()[1]}")
         with pytest.raises(OSError, match=r"Could not fetch .*timed out"):
-            bundle.read_bundle()
+            core.read_bundle()
     directory = write_bundle(tmp_path / "bundle")
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for path in directory.rglob("*"):
             archive.write(path, path.relative_to(directory))
     hub.repositories["a/b"], hub.failures["b.zip"] = {"b.zip": content.getvalue()}, [503]
     url = f"{hub.environment['HF_ENDPOINT']}/a/b/resolve/main/b.zip"
-    monkeypatch.setattr(bundle, "BUNDLE_URL", url)
-    assert bundle.read_bundle() == bundle.read_bundle(directory) and not hub.failures["b.zip"]
+    monkeypatch.setattr(core, "BUNDLE_URL", url)
+    assert core.read_bundle() == core.read_bundle(directory) and not hub.failures["b.zip"]
 
 
 def test_planned_shards_are_downloaded_as_training_reaches_them(hub, shards, tmp_path):

@@ -17,7 +17,7 @@ import stored_formats as formats
 from helpers import write_jsonl, write_tasks
 
 import keras_nanochat as kn
-from keras_nanochat.commands.sft_data import SFTDataLoader
+from keras_nanochat.commands.sft import SFTDataLoader
 from keras_nanochat.config.commands.finetuning import SFTSettings
 from keras_nanochat.data.discovery.corpus import (
     check_splits,

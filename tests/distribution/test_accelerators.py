@@ -3,7 +3,7 @@ import math
 import pytest
 
 from keras_nanochat.backends.common import get_gpu_dtypes
-from keras_nanochat.distribution.accelerators import ACCELERATORS, get_peak_flops
+from keras_nanochat.distribution.estimates import ACCELERATORS, get_peak_flops
 
 pytestmark = pytest.mark.one_backend
 # Multiprocessors, the tensor cores' boost clock in GHz, and each multiprocessor's

@@ -27,7 +27,7 @@ from helpers import (
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.data.tasks.tasks import load_task
-from keras_nanochat.evaluation import bundle, chat_tasks, core, likelihood
+from keras_nanochat.evaluation import chat_tasks, core, likelihood
 from keras_nanochat.evaluation.likelihood import ScoringRequest
 from keras_nanochat.trainer.rollouts import grade_completions
 
@@ -89,7 +89,7 @@ def test_core_matches_upstream_and_scores_tasks_that_crash_upstream():
     expected = {
         task["task"]: task["examples"] for task in read_jsonl(UPSTREAM_CHECKPOINT / "core.jsonl")
     }
-    tasks = bundle.read_bundle(SHARED_DATA_DIRECTORY / "core")
+    tasks = core.read_bundle(SHARED_DATA_DIRECTORY / "core")
     assert len(tasks) == len(expected) + 2
     for task in tasks:
         actual = list(core.score_task_examples(lm, task, 16))
@@ -150,13 +150,13 @@ def test_bundle_is_downloaded_once(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     with http.server.HTTPServer(("127.0.0.1", 0), create_handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr(bundle, "BUNDLE_URL", f"http://127.0.0.1:{server.server_port}/none.zip")
+        monkeypatch.setattr(core, "BUNDLE_URL", f"http://127.0.0.1:{server.server_port}/none.zip")
         with pytest.raises(OSError, match="Could not fetch"):
-            bundle.read_bundle()
-        monkeypatch.setattr(bundle, "BUNDLE_URL", f"http://127.0.0.1:{server.server_port}/b.zip")
-        tasks = bundle.read_bundle()
+            core.read_bundle()
+        monkeypatch.setattr(core, "BUNDLE_URL", f"http://127.0.0.1:{server.server_port}/b.zip")
+        tasks = core.read_bundle()
         server.shutdown()
-    assert len(tasks) == 3 and bundle.read_bundle() == tasks
+    assert len(tasks) == 3 and core.read_bundle() == tasks
 
 
 @pytest.mark.one_backend

@@ -5,7 +5,7 @@ from fake_hub import connect_to_hub
 from helpers import REFERENCE_DIRECTORY, UPSTREAM_CHECKPOINT, assert_same_weights
 
 import keras_nanochat as kn
-from keras_nanochat.formats import resolve, upstream_weights
+from keras_nanochat.formats import resolve, upstream
 
 pytestmark = pytest.mark.one_backend
 PRESET = REFERENCE_DIRECTORY / "release_0.2.0" / "base"
@@ -93,6 +93,6 @@ def test_gaggle_metadata_gives_the_published_parameter_count():
     """Its reranker has 520,096,210 parameters, with a head of two rows."""
     config = {"n_layer": 28, "n_embd": 1024, "n_head": 8, "n_kv_head": 8, "ve_every": 7}
     config |= {"sequence_len": 2048, "vocab_size": 32768, "window_pattern": "SSSL"}
-    architecture = upstream_weights.infer_architecture(config, {"smear_lambda": (1,)})
+    architecture = upstream.infer_architecture(config, {"smear_lambda": (1,)})
     assert list(architecture.value_embedding_layers) == [6, 13, 20, 27]
     assert architecture.parameters - architecture.head_parameters + 2 * 1024 == 520_096_210

@@ -12,9 +12,8 @@ import keras_nanochat as kn
 from keras_nanochat.cli import chat as command
 from keras_nanochat.cli.main import main
 from keras_nanochat.generation import chat
-from keras_nanochat.generation.detokenizer import detokenize_reply
+from keras_nanochat.generation.detokenizer import detokenize_reply, evaluate_expression
 from keras_nanochat.generation.model_runner import get_model_runner
-from keras_nanochat.generation.tools import evaluate_expression
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from helpers import build_tiny_lm, generate_token_ids, jax_only
 import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.generation.model_runner import get_model_runner
-from keras_nanochat.model.extensions import packed_weights
+from keras_nanochat.model.extensions import quantization
 
 pytestmark = jax_only
 SIZES = {"sequence_length": 384, "hidden_dim": 64, "num_query_heads": 4, "num_key_value_heads": 2}
@@ -40,15 +40,15 @@ def test_merged_kernels_give_each_layers_outputs(is_int8):
     if is_int8:
         backbone.quantize("int8")
     inputs = np.random.default_rng(0).standard_normal((2, 1, 64), "float32")
-    kernels = packed_weights.pack_kernels(backbone, "float32")
+    kernels = quantization.pack_kernels(backbone, "float32")
     with backends.devices.override_platform("gpu"):
-        merged = packed_weights.list_merged_layers(backbone)
-        merged_kernels = packed_weights.pack_kernels(backbone, "float32")
+        merged = quantization.list_merged_layers(backbone)
+        merged_kernels = quantization.pack_kernels(backbone, "float32")
         outputs = [
-            packed_weights.apply_packed_linear(merged_kernels, dense, inputs, merged)
+            quantization.apply_packed_linear(merged_kernels, dense, inputs, merged)
             for dense in merged[0]
         ]
     assert len(merged_kernels) == len(kernels) - 2
     for dense, actual in zip(merged[0], outputs, strict=True):
-        expected = packed_weights.apply_packed_linear(kernels, dense, inputs)
+        expected = quantization.apply_packed_linear(kernels, dense, inputs)
         np.testing.assert_allclose(actual, expected, atol=1e-5)

@@ -18,10 +18,10 @@ from keras import ops
 
 import keras_nanochat as kn
 from keras_nanochat.distribution.launcher import run_in_processes
-from keras_nanochat.utils import user_code
+from keras_nanochat.utils import imports
 
 EXAMPLE_PATH = Path(__file__).parents[2] / "examples" / "mixture_of_experts.py"
-MixtureBackbone = user_code.import_file(EXAMPLE_PATH).MixtureBackbone
+MixtureBackbone = imports.import_file(EXAMPLE_PATH).MixtureBackbone
 IDS = generate_token_ids(16, 9)  # 8 tokens of each sequence are inputs
 SIZES = {"num_layers": 1, "num_query_heads": 2, "hidden_dim": 48, "max_sequence_length": 14}
 

@@ -16,10 +16,10 @@ from helpers import (
 )
 
 import keras_nanochat as kn
-from keras_nanochat.utils import user_code
+from keras_nanochat.utils import imports
 
 LAYERS_PATH = Path(__file__).with_name("custom_layers.py")
-custom_layers = user_code.import_file(LAYERS_PATH)
+custom_layers = imports.import_file(LAYERS_PATH)
 SIZES = 500, 2, 2, 48
 
 
@@ -235,4 +235,4 @@ def test_int8_and_lora_apply_to_a_custom_dense_named_gate():
 )
 def test_invalid_class_reference_is_explained(reference, message):
     with pytest.raises((ValueError, FileNotFoundError), match=message):
-        user_code.import_class(reference, kn.NanochatBackbone)
+        imports.import_class(reference, kn.NanochatBackbone)

@@ -114,9 +114,9 @@ with kn.portability.no_recompiles():
 
 @pytest.mark.skipif(BACKEND != "torch", reason="JAX compiles the step as one function")
 def test_layers_of_a_first_step_are_not_recompilations(monkeypatch):
-    from keras_nanochat.backends.torch import compile_tracker
+    from keras_nanochat.backends.torch import compiler
 
-    monkeypatch.setattr(compile_tracker, "_latest_shapes", {})  # Other tests traced these layers.
+    monkeypatch.setattr(compiler, "_latest_shapes", {})  # Other tests traced these layers.
     lm = build_tiny_lm()
     lm.compile("sgd", jit_compile=True)
     with no_recompiles():

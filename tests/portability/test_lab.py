@@ -13,7 +13,7 @@ from helpers import run_cli
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
-from keras_nanochat.portability.experiments import registry, report, runner
+from keras_nanochat.portability.experiments import registry, runner
 
 pytestmark = pytest.mark.one_backend
 GUIDE_PATH = Path(__file__).parents[2] / "docs" / "lab.md"
@@ -23,7 +23,7 @@ ZERO_COUNTS = {"compilations": 0, "host_reads": 0}
 
 def parse_verdicts(page, runtime_count):
     """Returns the verdicts of the first `runtime_count` runtimes, by experiment name."""
-    table = page.partition(report.BEGIN_MARKER)[2].partition(report.END_MARKER)[0]
+    table = page.partition(runner.BEGIN_MARKER)[2].partition(runner.END_MARKER)[0]
     rows = (line.split(" | ") for line in table.splitlines() if line.startswith("| `"))
     return {
         row[0].strip("|` "): [cell.strip("| ") for cell in row[1 : 1 + runtime_count]]
@@ -35,7 +35,7 @@ def parse_verdicts(page, runtime_count):
 def lab_run(tmp_path_factory):
     """The JSON results and the Markdown page of a complete CPU-only run."""
     page = tmp_path_factory.mktemp("lab") / "page.md"
-    page.write_text(f"Before\n{report.BEGIN_MARKER}\nstale\n{report.END_MARKER}\nAfter\n")
+    page.write_text(f"Before\n{runner.BEGIN_MARKER}\nstale\n{runner.END_MARKER}\nAfter\n")
     environment = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     with mock.patch.dict(os.environ, environment), contextlib.redirect_stdout(io.StringIO()) as out:
         main(["lab", "--json", "--write", str(page)])
@@ -54,10 +54,10 @@ def test_guide_matches_torch_and_jax_verdicts(lab_run):
     assert [(c["compilations"], c["host_reads"]) for c in counts.values()] == [(4, 0), (0, 4)]
     # A bug in an experiment would also produce the verdict "breaks".
     assert not re.search("AttributeError|NameError|ImportError|process ended", json.dumps(results))
-    overview = report.format_overview(results)
+    overview = runner.format_overview(results)
     assert "dynamic_shapes: slows down; the claim is wrong on JAX" in overview
     assert "tpu_precision: differs silently (emulated)" in overview
-    detail = report.format_detail(results | {"experiments": [by_name["growing_cache"]]})
+    detail = runner.format_detail(results | {"experiments": [by_name["growing_cache"]]})
     expected_parts = ("def growing_cache(", "4 compilations", "Cause:", "Portable:")
     for part in (*expected_parts, "model/kv_cache.py"):
         assert part in detail

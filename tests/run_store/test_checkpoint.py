@@ -29,7 +29,7 @@ from helpers import (
 
 import keras_nanochat as kn
 from keras_nanochat import backends
-from keras_nanochat.config.commands.fields import parse_duration
+from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.run_store import layout, storage
 from keras_nanochat.utils.files import count_file_bytes
 

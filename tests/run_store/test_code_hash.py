@@ -10,8 +10,8 @@ import pytest
 
 import keras_nanochat as kn
 from keras_nanochat.model.extensions.subclasses import describe_origin, find_backbone_class
-from keras_nanochat.utils.code_hash import PYTHON_TAG, compute_code_hash
-from keras_nanochat.utils.user_code import import_file
+from keras_nanochat.utils.hashing import PYTHON_TAG, compute_code_hash
+from keras_nanochat.utils.imports import import_file
 
 pytestmark = pytest.mark.one_backend
 IMPORTS = "import dataclasses, enum, functools, re, keras, numpy as np, keras_nanochat as kn\n"

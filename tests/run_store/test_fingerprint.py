@@ -7,7 +7,7 @@ from keras_nanochat.cli.main import parse_arguments
 from keras_nanochat.config.commands.pretrain import PretrainSettings
 from keras_nanochat.run_store import fingerprint
 from keras_nanochat.run_store.fingerprint import check_fingerprint, find_differences
-from keras_nanochat.utils.code_hash import PYTHON_TAG
+from keras_nanochat.utils.hashing import PYTHON_TAG
 
 pytestmark = pytest.mark.one_backend
 CURRENT = {fingerprint.VERSION_KEY: fingerprint.VERSION}

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 
 import keras_nanochat as kn
-from keras_nanochat.config.commands.serve import API_KEY_VARIABLE, ServeSettings
+from keras_nanochat.config.commands.inference import API_KEY_VARIABLE, ServeSettings
 from keras_nanochat.generation.scheduler import Token
 
 pytest.importorskip("fastapi")
 from starlette.datastructures import Headers
 
-from keras_nanochat.server.access import AccessPolicy
-from keras_nanochat.server.choices import Choice
+from keras_nanochat.server.app import AccessPolicy
 from keras_nanochat.server.schemas import APIError
+from keras_nanochat.server.worker import Choice
 
 pytestmark = pytest.mark.one_backend
 PUBLIC = {"host": "0.0.0.0", "api_key": "secret"}

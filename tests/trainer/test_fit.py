@@ -23,7 +23,7 @@ import keras_nanochat as kn
 from keras_nanochat import backends
 from keras_nanochat.data.input_adapters import InputAdapter
 from keras_nanochat.data.input_checks import read_batch
-from keras_nanochat.trainer.sharded_dataset import build_dataset
+from keras_nanochat.trainer.fit import build_dataset
 
 # One layer compiles in half the time, and equal models share their compiled steps.
 build_lm = functools.partial(build_tiny_lm, num_layers=1)

@@ -20,7 +20,7 @@ from keras import ops
 import keras_nanochat as kn
 from keras_nanochat.data.input_adapters import InputAdapter
 from keras_nanochat.trainer.dispatcher import StopFit
-from keras_nanochat.trainer.sharded_dataset import build_dataset
+from keras_nanochat.trainer.fit import build_dataset
 
 OPTIMIZER_NAMES = (
     "Adadelta Adafactor Adagrad Adam AdamW Adamax Ftrl Lamb Lion Muon Nadam RMSprop SGD"

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 from keras_nanochat.backends import common
 from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
-from keras_nanochat.backends.torch import allocator, sharding, xla
+from keras_nanochat.backends.torch import devices, sharding, xla
 from keras_nanochat.config.execution import ExecutionPlan
 
 
@@ -103,7 +103,7 @@ def accumulate_gradients(
         }
         micro_batches = zip(*(x.split(plan.micro_batch_size) for x in batch), strict=True)
         run_micro_batch = xla.wrap_step(add_micro_batch)  # All micro-batches share one XLA graph.
-        with allocator.retain_freed_memory(batch[0].device):
+        with devices.retain_freed_memory(batch[0].device):
             losses = [run_micro_batch(values, micro_batch) for micro_batch in micro_batches]
     except torch.OutOfMemoryError as error:
         raise common.StepMemoryError("does not fit a device's memory") from error

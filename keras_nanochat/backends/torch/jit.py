@@ -1,5 +1,6 @@
-"""Compilation of inference functions: traced graphs, which a GPU replays as CUDA graphs."""
+"""Compilation of inference functions, and their replay from CUDA graphs."""
 
+import collections
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +11,75 @@ import torch
 from torch.utils import _pytree as pytree
 
 from keras_nanochat.backends.common import Function, Tensor
-from keras_nanochat.backends.torch import compiler, cuda_graphs, devices, xla
-from keras_nanochat.backends.torch.cuda_graphs import GraphedFunction
+from keras_nanochat.backends.torch import compiler, devices, xla
 from keras_nanochat.backends.verification import check_against_reference
 
+MAX_GRAPHS = 8  # for each function and set of shapes
+_LOCK = threading.RLock()  # Calls share the input buffers, and one capture may run at a time.
 # Operators that a tensor has as methods of the same name and arguments.
 TENSOR_METHODS = {"add", "sub", "mul", "mean", "rsqrt", "relu", "view", "transpose", "unsqueeze"}
 _TRACE_LOCK = threading.RLock()  # torch.fx patches global state while it traces.
+
+
+def supports_graphs(tensor: Tensor) -> bool:
+    """Returns whether functions of `tensor` are replayed from CUDA graphs."""
+    return tensor.is_cuda
+
+
+class GraphedFunction:
+    """Runs `function(*resident, *buffers)` for one set of shapes.
+
+    A graph records addresses. Small inputs are copied into `buffers`. The large `resident` tensors,
+    which are the weights and the KV cache, are used where they are, so each set of their addresses
+    has its own graph. No graph keeps them alive. The allocator tends to reuse addresses, and
+    capturing again costs about as much as two calls without a graph.
+    """
+
+    def __init__(self, function: Function, inputs: Sequence[Tensor]) -> None:
+        self.function = function
+        self.buffers = [torch.empty_like(x) for x in inputs]
+        self._graphs: collections.OrderedDict[tuple, tuple] = collections.OrderedDict()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, *tensors: Tensor, repeat_count: int = 1) -> Any:
+        """Calls the function `repeat_count` times, and returns a copy of its last result."""
+        resident, inputs = tensors[: -len(self.buffers)], tensors[-len(self.buffers) :]
+        addresses = tuple(x.data_ptr() for x in resident)
+        with _LOCK:
+            if addresses not in self._graphs:
+                self._graphs[addresses] = self._capture_graph(resident, inputs)
+                if len(self._graphs) > MAX_GRAPHS:
+                    self._graphs.popitem(last=False)
+            self._graphs.move_to_end(addresses)
+            graph, outputs = self._graphs[addresses]
+            torch._foreach_copy_(self.buffers, list(inputs))
+            for _ in range(repeat_count):
+                graph.replay()
+            return pytree.tree_map(torch.clone, outputs)
+
+    def _capture_graph(self, resident: Sequence[Tensor], inputs: Sequence[Tensor]) -> tuple:
+        """Returns a graph and its output tensors, after comparing a replay with a plain call.
+
+        The plain call also does any compilation, which a capture cannot. Repeating a call is
+        harmless, because it writes the same entries to the KV cache. `torch.cuda.graph` is not
+        used, because it empties the allocator's cache, and so would move the next KV cache.
+        """
+        graph = torch.cuda.CUDAGraph()
+        pool = next((other.pool() for other, _ in self._graphs.values()), None)
+        torch._foreach_copy_(self.buffers, list(inputs))
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            expected = pytree.tree_map(torch.clone, self.function(*resident, *self.buffers))
+            torch.cuda.synchronize()
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                outputs = self.function(*resident, *self.buffers)
+            finally:
+                graph.capture_end()
+        torch._foreach_copy_(self.buffers, list(inputs))
+        graph.replay()
+        check_against_reference("A CUDA graph", outputs, expected)
+        return graph, outputs
 
 
 def _convert_to_tensor(value: Any) -> Any:
@@ -65,7 +128,7 @@ def _trace_for_each_shape(function: Function, build_for_gpu: Function) -> Functi
             call_with_leaves.__name__ = function.__name__
             with _TRACE_LOCK:
                 graph = _optimize_graph(compiler.trace_graph(call_with_leaves, tuple(leaves)))
-            is_on_gpu = cuda_graphs.supports_graphs(leaves[0])
+            is_on_gpu = supports_graphs(leaves[0])
             graphs[key] = build_for_gpu(graph, args) if is_on_gpu else graph
         return graphs[key](*leaves)
 
@@ -103,7 +166,7 @@ def jit_layers(function: Function, is_in_loop: bool = False) -> Function:
 def fuse_kernels(function: Function) -> Function:
     """Compiles `function` on a GPU. On a CPU it stays eager, so that `cond` can skip work."""
     compiled = _trace_for_each_shape(function, _compile_graph)
-    return lambda *args: (compiled if cuda_graphs.supports_graphs(args[0]) else function)(*args)
+    return lambda *args: (compiled if supports_graphs(args[0]) else function)(*args)
 
 
 def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
@@ -115,7 +178,7 @@ def jit_loop(step: Function, condition: Function, max_steps: int) -> Function:
         weights: Any, cache: list, state: Any, inputs: tuple, branch: int, step_count: int
     ) -> tuple:
         state, inputs = pytree.tree_map(_convert_to_tensor, (state, inputs))
-        if not cuda_graphs.supports_graphs(state[0]):
+        if not supports_graphs(state[0]):
             for _ in range(step_count):
                 state, cache = run_step(weights, cache, state, inputs, branch)
                 if not xla.is_active() and not condition(state, inputs):
@@ -147,7 +210,7 @@ def switch_branch(index: Tensor, branches: Sequence[Function]) -> Tensor:
 
 def cond(predicate: Tensor, true_fn: Function, false_fn: Function) -> Any:
     """Always calls `true_fn` in a CUDA graph or an XLA graph, which cannot branch."""
-    is_static = xla.is_active() or cuda_graphs.supports_graphs(predicate)
+    is_static = xla.is_active() or supports_graphs(predicate)
     return true_fn() if is_static or predicate else false_fn()
 
 

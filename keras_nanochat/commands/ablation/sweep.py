@@ -22,9 +22,8 @@ from keras_nanochat.commands.pretrain import pretrain, resolve_backbone_class
 from keras_nanochat.commands.tokenizer import train_tokenizer
 from keras_nanochat.config.commands import experiments
 from keras_nanochat.config.commands.experiments import PYTHON_ARGUMENTS, Flags, SweepSettings
-from keras_nanochat.config.commands.fields import parse_duration
-from keras_nanochat.data.discovery.corpus import load_corpus
-from keras_nanochat.data.discovery.fingerprint import compute_corpus_fingerprint
+from keras_nanochat.config.commands.run import parse_duration
+from keras_nanochat.data.discovery.corpus import compute_corpus_fingerprint, load_corpus
 from keras_nanochat.data.discovery.resolve import DataSource, is_table, resolve_source
 from keras_nanochat.run_store import fingerprint, layout, report
 from keras_nanochat.trainer.dispatcher import defer_signal

@@ -19,22 +19,20 @@ from keras_nanochat.commands.evaluate import evaluate
 from keras_nanochat.commands.pretrain import pretrain
 from keras_nanochat.commands.sft import sft
 from keras_nanochat.commands.speedrun import hardware
-from keras_nanochat.commands.speedrun.inputs import (
-    SpeedrunInputs,
-    check_task_data,
-    list_tasks,
-    read_inputs,
-)
 from keras_nanochat.commands.speedrun.plan import MIN_BATCH_TOKENS
 from keras_nanochat.commands.speedrun.state import (
     SPEEDRUN_ENTRIES,
     TOKENIZER_DIRECTORY,
+    SpeedrunInputs,
     SpeedrunState,
+    check_task_data,
+    list_tasks,
     open_state,
+    read_inputs,
 )
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.config.commands.data import TokenizerSettings
-from keras_nanochat.config.commands.fields import format_duration, parse_duration
+from keras_nanochat.config.commands.pretrain import TokenizerSettings
+from keras_nanochat.config.commands.run import format_duration, parse_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe
 from keras_nanochat.data.discovery.climbmix import plan_shards

@@ -19,7 +19,7 @@ from keras_nanochat.commands.speedrun.plan import (
 )
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.data.discovery.climbmix import CORPORA
-from keras_nanochat.distribution.accelerators import get_peak_flops
+from keras_nanochat.distribution.estimates import get_peak_flops
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.utils import files

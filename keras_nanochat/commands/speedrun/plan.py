@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from keras_nanochat.commands.plan import CHARACTERS_PER_TOKEN
 from keras_nanochat.config.architecture import Architecture
-from keras_nanochat.config.commands.fields import format_duration
+from keras_nanochat.config.commands.run import format_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe, RecipeName, get_named_defaults
 from keras_nanochat.data.discovery.climbmix import count_shards

@@ -1,13 +1,19 @@
-"""A speedrun's `speedrun.json`, and copying a speedrun to a new directory."""
+"""What identifies a speedrun: its checked inputs, its `speedrun.json`, and copies of it."""
 
 import dataclasses
+import hashlib
 import json
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from keras_nanochat.commands.speedrun.inputs import DEFAULT_CHAT_DATA, SpeedrunInputs
-from keras_nanochat.commands.speedrun.plan import SpeedrunPlan
+from keras_nanochat.commands.speedrun.plan import DataSizes, SpeedrunPlan
+from keras_nanochat.config.commands.speedrun import SpeedrunSettings
+from keras_nanochat.data.conversations import records
+from keras_nanochat.data.discovery import corpus
+from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
+from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
+from keras_nanochat.evaluation.core import read_bundle
 from keras_nanochat.run_store import fingerprint, layout
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
 from keras_nanochat.run_store.mirror import Location
@@ -15,6 +21,8 @@ from keras_nanochat.utils.files import delete_path, write_atomically
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
+DEFAULT_DATA, DEFAULT_CHAT_DATA = "ClimbMix", "upstream's conversations"  # stored values
+BYTES_PER_TOKEN = 4  # between a speedrun's smallest vocabulary and its largest, on English
 FORMAT_VERSION = 2
 # Format 1 hashed data under another split rule, so only each stage compares it, on stored splits.
 UNCOMPARED_DATA = "the user's data"
@@ -24,6 +32,57 @@ SPEEDRUN_ENTRIES = (
     *(SPEEDRUN_FILE, SPEEDRUN_BASE_DIRECTORY, TOKENIZER_DIRECTORY),
     *(layout.CHECKPOINTS_DIRECTORY, *layout.RUN_ENTRIES),
 )
+
+
+class SpeedrunInputs(NamedTuple):
+    """The user's data, its estimated size, and the values that must not change on resume."""
+
+    data: DataSource | None
+    chat_data: DataSource | None
+    sizes: DataSizes
+    identity: dict[str, Any]
+
+
+def read_inputs(
+    settings: SpeedrunSettings, data: DataSource | None, chat_data: DataSource | None
+) -> SpeedrunInputs:
+    """Raises `ValueError` for invalid conversations now, and not after hours of pretraining."""
+    corpus_identity, chat_identity = DEFAULT_DATA, DEFAULT_CHAT_DATA
+    corpus_tokens = chat_tokens = None
+    if data is not None:
+        chunks = corpus.load_split(corpus.find_corpus_splits(data, settings.text_column), "train")
+        corpus_identity = corpus.compute_corpus_fingerprint(chunks)
+        corpus_tokens = corpus.estimate_text_bytes(chunks) / BYTES_PER_TOKEN
+    if chat_data is not None:
+        records.check_conversations(chat_data, settings.skip_invalid)
+        files = records.find_conversation_splits(resolve_source(chat_data)).train
+        digest, byte_count = hashlib.sha256(), 0
+        for _, record in records.read_conversations(files, records.SkippedRecords(True)):
+            text = json.dumps(record, ensure_ascii=False, default=str).encode(errors="replace")
+            digest.update(text)
+            byte_count += len(text)
+        chat_identity, chat_tokens = digest.hexdigest()[:16], byte_count / BYTES_PER_TOKEN
+    identity: dict[str, Any] = {
+        "budget in seconds": settings.budget_seconds,
+        "depth": settings.depth,
+        "recipe": settings.recipe,
+    }
+    identity |= {"seed": settings.seed, "corpus": corpus_identity, "chat_data": chat_identity}
+    return SpeedrunInputs(data, chat_data, DataSizes(corpus_tokens, chat_tokens), identity)
+
+
+def list_tasks(settings: SpeedrunSettings, plan: SpeedrunPlan) -> list[str]:
+    """Returns the tasks that `settings` names, or else the plan's."""
+    return plan.tasks if (tasks := settings.list_named_tasks()) is None else tasks
+
+
+def check_task_data(settings: SpeedrunSettings, tasks: list[str]) -> None:
+    """Reads or downloads each task's data, so that an error in it is raised before training."""
+    if "core" in tasks:
+        read_bundle(settings.core_data)
+    names = [n for n in CHAT_TASKS if n in tasks or ("chatcore" in tasks and n != "humaneval")]
+    task_data = settings.task_data and resolve_source(settings.task_data)
+    ChatTasks(dict.fromkeys(names, 1), task_data, allow_code_execution=False)
 
 
 @dataclasses.dataclass

@@ -5,8 +5,7 @@ from typing import Any
 
 from tyro.conf import Positional
 
-from keras_nanochat.config.commands.fields import check_field_ranges, select_fields
-from keras_nanochat.config.commands.run import RunSettings
+from keras_nanochat.config.commands.run import RunSettings, check_field_ranges, select_fields
 from keras_nanochat.config.recipe import FINETUNING_LR_FRAC
 
 LEARNING_RATE_FLAGS = ("embedding_lr", "unembedding_lr", "matrix_lr")

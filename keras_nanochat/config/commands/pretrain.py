@@ -1,14 +1,142 @@
-"""The flags of `pretrain` and `demo`."""
+"""The flags of `download`, `tokenizer`, `pretrain` and `demo`."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from keras_nanochat.config.commands.fields import check_field_ranges, select_fields
-from keras_nanochat.config.commands.model import MODEL_DEFAULTS, ModelSettings
-from keras_nanochat.config.commands.run import RunSettings
+import tyro
+from tyro.conf import arg
+
+from keras_nanochat.config.architecture import Architecture
+from keras_nanochat.config.commands import run
+from keras_nanochat.config.commands.run import RunSettings, StepSettings
+from keras_nanochat.config.recipe import Recipe, get_named_defaults
 
 CONTINUED_LR_FRAC = 0.3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenizerSettings:
+    """Train a tokenizer, and measure its compression on validation text.
+
+    Attributes:
+        data: A corpus: a file, a directory, a gs:// URL or a Hub dataset id.
+        out: The output directory.
+        text_column: The column of the documents (default: text, or the only column of strings).
+        vocab_size: Number of tokens, special ones included.
+        max_chars: Maximum number of characters to train on.
+        doc_cap: Maximum number of characters to take from one record.
+    """
+
+    data: str
+    out: Path
+    text_column: str | None = None
+    vocab_size: int = 32768
+    max_chars: int = 2_000_000_000
+    doc_cap: int = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DownloadSettings:
+    """Fetch upstream's ClimbMix shards. Run it again to finish an interrupted download.
+
+    Attributes:
+        out: The output directory.
+        num_files: Training shards of about 100 MB each (-1: all). The validation shard is added.
+        num_workers: Number of concurrent downloads.
+    """
+
+    out: Path = Path("~/.cache/nanochat/base_data_climbmix")
+    num_files: Annotated[int, arg(aliases=["-n"])] = 8
+    num_workers: Annotated[int, arg(aliases=["-w"])] = 4
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SizeFlags(Recipe):
+    """A model's size and its recipe.
+
+    Attributes:
+        depth: Number of layers, which sets the width, batch size, total steps and optimizer.
+        head_dim: Dimension of an attention head.
+        max_seq_len: Context length in tokens.
+        vocab_size: Tokens in the vocabulary, which are those of --tokenizer or else 32768.
+    """
+
+    depth: int = 20
+    head_dim: int = 128
+    max_seq_len: int = 2048
+    vocab_size: int | None = None
+
+
+# Every optional field of `Architecture` is a flag. `max_sequence_length` has upstream's name.
+ARCHITECTURE_FLAGS = {
+    field.name: field
+    for field in dataclasses.fields(Architecture)
+    if field.default is not dataclasses.MISSING and field.name != "max_sequence_length"
+}
+MODEL_DEFAULTS = dataclasses.asdict(SizeFlags())
+MODEL_DEFAULTS |= {name: field.default for name, field in ARCHITECTURE_FLAGS.items()}
+
+
+def _make_optional(field: dataclasses.Field) -> tuple[str, Any, None]:
+    """Returns `field` with the default None, and with its actual default in the help."""
+    hint = tyro.conf.arg(help_behavior_hint=f"(default: {MODEL_DEFAULTS[field.name]})")
+    flag_type: Any = field.type
+    return field.name, Annotated[flag_type | None, tyro.conf.DisallowNone, hint], None
+
+
+if TYPE_CHECKING:
+    OptionalFlags = SizeFlags
+else:
+    OptionalFlags = dataclasses.make_dataclass(
+        "OptionalFlags",
+        map(_make_optional, [*dataclasses.fields(SizeFlags), *ARCHITECTURE_FLAGS.values()]),
+        bases=(SizeFlags,),
+        namespace={"__doc__": Architecture.__doc__},  # tyro reads the flags' help from it
+        frozen=True,
+        kw_only=True,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(StepSettings, OptionalFlags):
+    """The flags of a model. One that is None gets the named recipe's default, or else its own."""
+
+    def __post_init__(self) -> None:
+        values = {name: getattr(self, name) for name in MODEL_DEFAULTS}
+        vars(self)["_given"] = {name: value for name, value in values.items() if value is not None}
+        flags = MODEL_DEFAULTS | self.given_flags
+        self.apply_defaults(get_named_defaults(flags["recipe"], flags["depth"]))
+
+    @property
+    def given_flags(self) -> dict[str, Any]:
+        """The flags of the model that the caller passed, even those that equal their default."""
+        return vars(self)["_given"]
+
+    def apply_defaults(self, defaults: Mapping[str, Any]) -> None:
+        """Sets each flag that was not given to its value in `defaults` or `MODEL_DEFAULTS`."""
+        vars(self).update(MODEL_DEFAULTS | dict(defaults) | self.given_flags)
+        self.build_recipe()  # checks the values
+
+    def get_architecture_flags(self) -> dict[str, Any]:
+        """Returns the flags that have the name of an `Architecture` field."""
+        return {name: getattr(self, name) for name in ARCHITECTURE_FLAGS}
+
+    def build_architecture(self, vocabulary_size: int | None = None) -> Architecture:
+        """Returns the architecture that these settings describe."""
+        return Architecture.from_depth(
+            self.depth,
+            vocabulary_size or self.vocab_size or TokenizerSettings.vocab_size,
+            aspect_ratio=self.aspect_ratio,
+            head_dim=self.head_dim,
+            max_sequence_length=self.max_seq_len,
+            **self.get_architecture_flags(),
+        )
+
+    def build_recipe(self) -> Recipe:
+        """Returns the `Recipe` fields, which a preset stores."""
+        return Recipe(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Recipe)})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +180,7 @@ class PretrainSettings(RunSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field_ranges(self, ["init_lr_frac"], 0)
+        run.check_field_ranges(self, ["init_lr_frac"], 0)
         if self.model is None and (self.model_step, self.init_lr_frac) != (None, None):
             raise ValueError("model_step and init_lr_frac need `model`, the model to continue.")
         if self.model is not None and self.tokenizer is not None:
@@ -61,8 +189,8 @@ class PretrainSettings(RunSettings, ModelSettings):
             raise ValueError(f"model={self.model!r} has its own class. Leave backbone unset.")
 
     def get_fingerprint(self) -> dict[str, Any]:
-        sizes = select_fields(self, "depth", "head_dim", "max_seq_len", "vocab_size")
-        others = select_fields(self, "window_pattern", "packing", "seed", "init_lr_frac")
+        sizes = run.select_fields(self, "depth", "head_dim", "max_seq_len", "vocab_size")
+        others = run.select_fields(self, "window_pattern", "packing", "seed", "init_lr_frac")
         architecture = self.get_architecture_flags().items()
         changes = {name: value for name, value in architecture if value != MODEL_DEFAULTS[name]}
         recipe = dataclasses.asdict(self.build_recipe())

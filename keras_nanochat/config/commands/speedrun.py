@@ -3,9 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from keras_nanochat.config.commands.data import DownloadSettings
-from keras_nanochat.config.commands.fields import check_field_ranges, parse_duration
-from keras_nanochat.config.commands.run import StepSettings
+from keras_nanochat.config.commands.pretrain import DownloadSettings
+from keras_nanochat.config.commands.run import StepSettings, check_field_ranges, parse_duration
 from keras_nanochat.config.recipe import RecipeName
 
 TASKS = ("core", "arc_easy", "arc_challenge", "mmlu", "gsm8k", "chatcore", "arithmetic")

@@ -21,7 +21,7 @@ from keras_nanochat.tokenizer.chat_template import Turn, render_turns
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.prefetch import THREAD_COUNT, prefetch_map
+from keras_nanochat.utils.processes import THREAD_COUNT, prefetch_map
 
 TOKENIZE_BATCH_SIZE = 256
 # These counts are always reported, and the others only if they are not 0.

@@ -23,7 +23,7 @@ from keras_nanochat.utils.files import check_disk_space, write_atomically
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.prefetch import prefetch_map
+from keras_nanochat.utils.processes import prefetch_map
 
 CLIMBMIX = "karpathy/climbmix-400b-shuffle"
 VALIDATION_SHARD = 6542  # The last index, so it sorts last in any subset of the shards.

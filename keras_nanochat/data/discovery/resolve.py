@@ -21,7 +21,7 @@ from keras_nanochat.utils.downloads import TIMEOUT_SECONDS, retry_download
 from keras_nanochat.utils.files import check_disk_space, get_cache_directory, write_atomically
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.prefetch import prefetch_map
+from keras_nanochat.utils.processes import prefetch_map
 
 if TYPE_CHECKING:
     import datasets

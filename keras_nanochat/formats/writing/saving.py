@@ -17,7 +17,7 @@ import keras
 
 from keras_nanochat.backends import keras_compat
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
-from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.formats.writing import ownership
 
 
 class _DeferredErrorIO(io.FileIO):
@@ -81,22 +81,22 @@ def _save_for_inference() -> Iterator[None]:
 @contextlib.contextmanager
 def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
     """Yields a directory for keras-hub's `save_to_preset`, whose files move to `preset_dir`."""
-    directory = staging.resolve_output_path(preset_dir)
+    directory = ownership.resolve_output_path(preset_dir)
     own_paths, superseded_paths = ownership.find_preset_files(directory), set[Path]()
-    with staging.stage_files(directory, own_paths, superseded_paths) as staging_directory:
+    with ownership.stage_files(directory, own_paths, superseded_paths) as staging_directory:
         with _save_for_inference():
             yield staging_directory
         if (staging_directory / "config.json").exists():
             # Weights with different sharding would be loaded instead of the new ones.
             weight_paths = [directory / f"model.weights.{suffix}" for suffix in ("h5", "json")]
-            staging.check_replaceable(weight_paths, own_paths)
+            ownership.check_replaceable(weight_paths, own_paths)
             superseded_paths |= ownership.find_own_files(directory / "config.json")
 
 
 def _stage_file(path: Path, overwrite: bool | None) -> contextlib.AbstractContextManager[Path]:
     """Unless `overwrite` is None, the file at `path` is replaced whoever wrote it."""
     own_paths = ownership.find_own_files(path) | (set() if overwrite is None else {path})
-    return staging.stage_files(path.parent, own_paths, own_paths)
+    return ownership.stage_files(path.parent, own_paths, own_paths)
 
 
 @contextlib.contextmanager
@@ -133,7 +133,7 @@ def save_weights(
     suffixes = (".weights.h5",) if max_shard_size is None else ("weights.h5", "weights.json")
     if "://" in str(filepath) or not str(filepath).endswith(suffixes):  # Keras uploads or raises.
         return keras.saving.save_weights(model, filepath, overwrite is not False, max_shard_size)
-    path = staging.resolve_output_path(filepath)
+    path = ownership.resolve_output_path(filepath)
     path = path if max_shard_size is None else path.with_suffix(".json")
     if _is_declined(path, overwrite):
         return None
@@ -159,7 +159,7 @@ def _write_zipped(model: keras.Model, path: Path) -> None:
         zipfile.ZipFile(path, "w") as archive,
     ):
         _write_unzipped(model, Path(name))
-        for member in staging.list_files(Path(name)):
+        for member in ownership.list_files(Path(name)):
             archive.write(name / member, member)
 
 
@@ -186,7 +186,7 @@ def save_model(
     """
     if "://" in str(filepath):
         return keras.saving.save_model(model, filepath, overwrite is not False, zipped)
-    path, zipped = staging.resolve_output_path(filepath), zipped is not False
+    path, zipped = ownership.resolve_output_path(filepath), zipped is not False
     if zipped != (path.suffix == ".keras"):
         raise ValueError(f"filepath={path} must end in `.keras`, except with zipped=False.")
     if _is_declined(path, overwrite):
@@ -199,6 +199,6 @@ def save_model(
     is_preset = (path / "task.json").exists() or (path / "tokenizer.json").exists()
     if own_paths := set() if is_preset else ownership.find_own_files(path / "config.json"):
         own_paths |= set(path.glob(f"assets/**/{VOCABULARY_FILE}"))
-    with staging.stage_files(path, own_paths) as directory:
+    with ownership.stage_files(path, own_paths) as directory:
         _write_unzipped(model, directory)
     return None

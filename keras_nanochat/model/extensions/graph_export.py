@@ -16,7 +16,7 @@ from keras import ops
 
 from keras_nanochat.backends import Tensor
 from keras_nanochat.backends.verification import compute_reference_attention
-from keras_nanochat.formats.writing import ownership, staging
+from keras_nanochat.formats.writing import ownership
 from keras_nanochat.model.ops import cast_to_float32, compute_float32_kernel
 from keras_nanochat.model.padding import INPUT_NAMES
 from keras_nanochat.utils.logging import logger
@@ -155,7 +155,7 @@ def _write_onnx(graph: keras.Model, path: Path, specs: InputSpecs, **options: An
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # They hold stack traces, with local paths.
     own_paths = _find_onnx_files(path)
-    with staging.stage_files(path.parent, own_paths, own_paths) as directory:
+    with ownership.stage_files(path.parent, own_paths, own_paths) as directory:
         program.save(directory / path.name)
 
 
@@ -194,7 +194,7 @@ def export_graph(
         )
     if not all(map(importlib.util.find_spec, modules)):
         raise ImportError(f"{format=} needs `pip install {' '.join(modules)}`.")
-    path, specs = staging.resolve_output_path(filepath), _resolve_input_specs(input_signature)
+    path, specs = ownership.resolve_output_path(filepath), _resolve_input_specs(input_signature)
     write = _write_onnx if format == "onnx" else _write_saved_model
     write(_InferenceGraph(model), path, specs, **kwargs)
     if verbose is not False:

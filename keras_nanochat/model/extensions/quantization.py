@@ -1,12 +1,23 @@
-"""Keras's int8 quantization, applied to a backbone."""
+"""Weights for inference: Keras's int8 quantization, and kernels packed for decoding."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import keras_hub
+import numpy as np
+from keras import ops
 from keras.quantizers import Int8QuantizationConfig, QuantizationConfig
 
+from keras_nanochat import backends
+from keras_nanochat.backends import Tensor
+from keras_nanochat.backends.verification import check_against_reference
 from keras_nanochat.model.base import BaseBackbone
+from keras_nanochat.model.ops import get_stored_kernel
+
+INT8_MAX = 127
+MAX_FUSED_CAST_ERROR = 0.02  # relative to the norm. bfloat16 rounds each input by up to 0.4%.
 
 
 def is_gate_layer(layer: keras.Layer) -> bool:
@@ -41,3 +52,84 @@ def quantize_backbone(backbone: BaseBackbone, mode: str | None = None, **kwargs:
     filters = kwargs.pop("filters", None) or (lambda layer: layer in layers)
     kwargs.setdefault("verbose", False)
     keras_hub.models.Backbone.quantize(backbone, "int8", filters=filters, **kwargs)
+
+
+def _apply_int8_kernel(inputs: Tensor, kernel: Tensor) -> Tensor:
+    return backends.matmul.compute_packed_linear(inputs, ops.cast(kernel, inputs.dtype))
+
+
+@functools.cache
+def verify_fused_kernel_cast(dtype: str) -> None:
+    """Raises RuntimeError unless `dtype` inputs times an int8 kernel agree with float32's."""
+
+    def compute_matmuls(inputs: Tensor, kernel: Tensor, float_kernel: Tensor) -> list[Tensor]:
+        actual = _apply_int8_kernel(ops.cast(inputs, dtype), kernel)
+        return [actual, backends.matmul.compute_packed_linear(inputs, float_kernel)]
+
+    rng = np.random.default_rng(0)
+    kernel = rng.integers(-INT8_MAX, INT8_MAX + 1, (256, 256), "int8")
+    for row_count in (1, 16):  # XLA has separate kernels for a vector and for a matrix.
+        inputs = rng.standard_normal((row_count, 256), "float32")
+        actual, expected = backends.jit.jit_function(compute_matmuls)(
+            inputs, kernel, kernel.astype("float32")
+        )
+        name = f"A matmul of {dtype} inputs and an int8 kernel"
+        fix = 'Decode with dtype="float32" or without int8'
+        check_against_reference(name, actual, expected, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
+
+
+def list_merged_layers(backbone: BaseBackbone) -> list[list[keras.layers.Dense]]:
+    """Returns the groups of layers whose kernels are concatenated: a query, a key and a value."""
+    layers = backbone.get_layers_by_path() if backends.jit.prefers_merged_arrays() else {}
+    prefixes = [path.removesuffix("query") for path in layers if path.endswith("/query")]
+    names = "query", "key", "value"
+    groups = [[layers[x + name] for name in names if x + name in layers] for x in prefixes]
+    return [group for group in groups if len({dense.quantization_mode for dense in group}) == 1]
+
+
+def pack_kernels(backbone: BaseBackbone, dtype: str) -> dict[str, Tensor]:
+    """Returns the kernels by path, in `dtype` or int8. A merged one has its first layer's path."""
+    kernels = {}
+    for dense in backbone.get_dense_layers():
+        check_quantization_mode(mode := dense.quantization_mode)
+        if mode and backends.matmul.can_fuse_kernel_cast(dtype):
+            verify_fused_kernel_cast(dtype)
+        kernels[dense.path] = backends.matmul.pack_kernel(get_stored_kernel(dense), mode or dtype)
+    for group in list_merged_layers(backbone):
+        kernels[group[0].path] = ops.concatenate([kernels.pop(dense.path) for dense in group])
+    return kernels
+
+
+def apply_packed_linear(
+    kernels: dict[str, Tensor], dense: keras.layers.Dense, inputs: Tensor, merged: Sequence = ()
+) -> Tensor:
+    """Returns `dense(inputs)` in the dtype of `inputs`.
+
+    The layers of a group in `merged` take their columns from equal matmuls, which XLA runs once.
+    """
+    group = next((group for group in merged if dense in group), [dense])
+    kernel, start = kernels[group[0].path], sum(x.units for x in group[: group.index(dense)])
+
+    def select_columns(sums: Tensor) -> Tensor:
+        if len(group) == 1:
+            return sums
+        return backends.matmul.materialize(sums, min_size=0)[..., start : start + dense.units]
+
+    if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(inputs.dtype):
+        # Quantizing the inputs would add device launches, which dominate a decode step.
+        outputs = select_columns(_apply_int8_kernel(inputs, kernel)) / dense.kernel_scale.value
+    elif dense.quantization_mode:
+        # As in Keras, each token's activations are also quantized. `abs_max_quantize` is not
+        # bitwise equal to this on torch, where it rounds `scale` differently.
+        float_inputs = ops.cast(inputs, "float32")
+        magnitude = ops.max(ops.abs(float_inputs), -1, keepdims=True)
+        scale = INT8_MAX / (magnitude + keras.config.epsilon())
+        int8_inputs = ops.cast(ops.round(float_inputs * scale), "int8")
+        sums = select_columns(backends.matmul.compute_packed_linear(int8_inputs, kernel))
+        outputs = ops.cast(sums, "float32") / (scale * dense.kernel_scale.value)
+    else:
+        outputs = select_columns(backends.matmul.compute_packed_linear(inputs, kernel))
+    if dense.lora_enabled:
+        update = ops.cast(inputs, "float32") @ dense.lora_kernel_a.value @ dense.lora_kernel_b.value
+        outputs = outputs + (dense.lora_alpha / dense.lora_rank) * update
+    return ops.cast(outputs, inputs.dtype)

@@ -18,8 +18,7 @@ from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.base import BaseBackbone
 from keras_nanochat.model.ops import cast_to_float32, gather_embeddings
-from keras_nanochat.utils.code_hash import PYTHON_TAG, compute_code_hash
-from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.hashing import PYTHON_TAG, compute_code_hash, compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
 BASE_CLASS_NAME = "keras_nanochat>NanochatBackbone"

@@ -25,8 +25,7 @@ from keras_nanochat.portability.conversion.attention import is_random
 from keras_nanochat.run_store.fingerprint import INITIAL_MODEL_KEY
 from keras_nanochat.trainer.objective import Objective
 from keras_nanochat.trainer.state import TrainerState
-from keras_nanochat.utils.code_hash import compute_code_hash
-from keras_nanochat.utils.hashing import compute_fingerprint
+from keras_nanochat.utils.hashing import compute_code_hash, compute_fingerprint
 
 MIN_SHARDED_SIZE = 2**12  # Gathering a smaller weight costs more than replicating it.
 

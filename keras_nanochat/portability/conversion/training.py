@@ -21,7 +21,7 @@ from keras_nanochat.data.input_adapters import DEFAULT_BATCH_SIZE, IteratorDatas
 from keras_nanochat.data.input_checks import get_dataset_length, peek_epochs
 from keras_nanochat.trainer import loop, step
 from keras_nanochat.trainer.dispatcher import flatten_callbacks
-from keras_nanochat.trainer.sharded_dataset import ValidationDataset
+from keras_nanochat.trainer.fit import ValidationDataset
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range, round_up
 

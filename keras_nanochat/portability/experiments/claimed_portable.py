@@ -27,7 +27,7 @@ def linear_relu(on: Runtime) -> object:
     Cause: The computation is the same. Only the weight's layout differs: torch stores [out, in],
         and Keras [in, out].
     Portable: Transpose each weight as you copy it.
-    Here: formats/upstream_weights.py: `build_weight_mappings` specifies which upstream weights are
+    Here: formats/upstream.py: `build_weight_mappings` specifies which upstream weights are
         transposed.
     """
     weight, bias, x = on.generate_tensor(4, 16), on.generate_tensor(4), on.generate_tensor(8, 16)

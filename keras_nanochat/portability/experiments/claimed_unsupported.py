@@ -187,7 +187,7 @@ def spmd(on: Runtime) -> object:
     Cause: The function is written for one device, and XLA partitions it according to its inputs'
         shardings.
     Portable: Create a device mesh, and give each large tensor a layout.
-    Here: distribution/layout_map.py: `build_layout_map` has the rule for each weight.
+    Here: distribution/mesh.py: `build_layout_map` has the rule for each weight.
     """
     if on.jax:
         distribution = on.import_module("keras").distribution

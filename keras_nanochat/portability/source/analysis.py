@@ -7,8 +7,7 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from keras_nanochat.portability.source import operations
-from keras_nanochat.portability.source.bindings import Bindings, FunctionNode
-from keras_nanochat.portability.source.definitions import Definitions
+from keras_nanochat.portability.source.bindings import Bindings, Definitions, FunctionNode
 from keras_nanochat.portability.source.interpreter import Interpreter
 from keras_nanochat.portability.source.steps import Steps
 from keras_nanochat.portability.source.values import Kind, Value

@@ -9,12 +9,12 @@ from pathlib import PurePath
 from keras_nanochat.portability.source import operations, priors
 from keras_nanochat.portability.source.bindings import (
     FUNCTION_NODES,
+    Definitions,
     FunctionNode,
     Scope,
     get_dotted_name,
     is_cuda_guarded,
 )
-from keras_nanochat.portability.source.definitions import Definitions
 from keras_nanochat.portability.source.evaluator import Evaluator, Variables
 from keras_nanochat.portability.source.operations import Arguments
 from keras_nanochat.portability.source.values import (

@@ -2,20 +2,9 @@
 
 import ast
 
-from keras_nanochat.portability.operators import (
-    FALLBACK_FUNCTIONS,
-    FALLBACK_LAYERS,
-    PACKING_FUNCTIONS,
-    SINGLE_DEVICE_FUNCTIONS,
-)
-from keras_nanochat.portability.source import operations
-from keras_nanochat.portability.source.analysis import (
-    Problem,
-    Program,
-    indexes_tensor,
-    list_indices,
-    list_sizes,
-)
+from keras_nanochat.portability import operators
+from keras_nanochat.portability.source import analysis, operations
+from keras_nanochat.portability.source.analysis import Problem, Program
 from keras_nanochat.portability.source.bindings import is_cuda_guarded
 from keras_nanochat.portability.source.priors import CACHE_NAME
 from keras_nanochat.portability.source.values import Kind
@@ -36,7 +25,7 @@ def _is_device_mask(program: Program, array: ast.expr, index: ast.expr) -> bool:
 
 def check_dynamic_shape(program: Program, node: ast.AST) -> Problem | None:
     if isinstance(node, ast.Subscript):
-        indices = list_indices(node)[1]
+        indices = analysis.list_indices(node)[1]
         is_dynamic = any(_is_device_mask(program, node.value, x) for x in indices)
         cause = "a boolean mask"
     elif isinstance(node, ast.Call):
@@ -54,7 +43,7 @@ def check_dynamic_shape(program: Program, node: ast.AST) -> Problem | None:
 def check_dynamic_size(program: Program, node: ast.AST) -> Problem | None:
     if not (isinstance(node, ast.Call) and program.is_tensor(node)):
         return None
-    sizes = [x for x in list_sizes(program, node) if x.has_kind(Kind.VARYING)]
+    sizes = [x for x in analysis.list_sizes(program, node) if x.has_kind(Kind.VARYING)]
     name = program.get_operation(node)[0]
     # A size that follows from another tensor's shape has its finding where that shape arises.
     is_cause = any(x.has_kind(Kind.READ | Kind.RANDOM) for x in sizes)
@@ -80,9 +69,9 @@ def _is_varying_transfer(program: Program, node: ast.Call) -> bool:
 
 
 def check_dynamic_slice(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Subscript) and indexes_tensor(program, node)):
+    if not (isinstance(node, ast.Subscript) and analysis.indexes_tensor(program, node)):
         return None
-    bounds, indices = (list(map(program.get_value, x)) for x in list_indices(node))
+    bounds, indices = (list(map(program.get_value, x)) for x in analysis.list_indices(node))
     if any(x.is_tensor or x.has_kind(Kind.VARYING) for x in bounds):
         subject = "the slice's bound"
     elif any(x.has_kind(Kind.VARYING) and not (x.has_kind(Kind.HOST) or x.items) for x in indices):
@@ -118,8 +107,8 @@ def check_cpu_fallback(program: Program, node: ast.AST) -> Problem | None:
     if not (isinstance(node, ast.Call) and program.is_tensor(node)):
         return None
     classes = (x.rpartition(".")[2] for x in program.get_value(node.func).list_library_classes())
-    names = [program.get_operation(node)[0], *(FALLBACK_LAYERS.get(x) for x in classes)]
-    name = next((x for x in names if x in FALLBACK_FUNCTIONS), None)
+    names = [program.get_operation(node)[0], *(operators.FALLBACK_LAYERS.get(x) for x in classes)]
+    name = next((x for x in names if x in operators.FALLBACK_FUNCTIONS), None)
     if name and program.steps.is_in_step(node):
         return Problem("cpu_fallback", f"`{name}` or its gradient falls back to the CPU")
     return None
@@ -131,7 +120,7 @@ def check_packed_sequence(program: Program, node: ast.AST) -> Problem | None:
     name = program.get_operation(node)[0]
     is_packed = any(program.get_value(x).has_kind(Kind.PACKED) for x in node.args[:1])
     is_consumer = is_packed and not program.list_callees(node) and program.is_tensor(node)
-    if (name in PACKING_FUNCTIONS or is_consumer) and program.steps.is_repeated(node):
+    if (name in operators.PACKING_FUNCTIONS or is_consumer) and program.steps.is_repeated(node):
         return Problem("packed_sequence", "PyTorch/XLA cannot run on a packed sequence")
     return None
 
@@ -144,12 +133,12 @@ def check_host_operand(program: Program, node: ast.AST) -> Problem | None:
         name, operands = " ".join(classes).rpartition(".")[2].lower(), [node, *node.args]
     elif isinstance(node, ast.Subscript) and program.get_value(node.value).has_kind(Kind.CPU):
         # Other rules report masks and scalars.
-        indices = list_indices(node)[1]
+        indices = analysis.list_indices(node)[1]
         indices = [x for x in indices if not program.get_value(x).has_kind(Kind.MASK | Kind.SCALAR)]
         name, operands = "index_select", [node.value, *indices]
     else:
         name, operands = program.get_operation(node)
-    if name not in SINGLE_DEVICE_FUNCTIONS:
+    if name not in operators.SINGLE_DEVICE_FUNCTIONS:
         return None
     operands = [x for operand in operands for x in getattr(operand, "elts", [operand])]
     values = [leaf for x in operands for leaf in program.get_value(x).list_leaves()]

@@ -3,18 +3,9 @@
 import ast
 import re
 
-from keras_nanochat.portability.source import operations
-from keras_nanochat.portability.source.bindings import Bindings, FunctionNode, Scope
-from keras_nanochat.portability.source.definitions import Definitions
-from keras_nanochat.portability.source.values import (
-    PYTHON,
-    TENSOR,
-    UNKNOWN,
-    Kind,
-    Value,
-    build_container,
-    build_list,
-)
+from keras_nanochat.portability.source import operations, values
+from keras_nanochat.portability.source.bindings import Bindings, Definitions, FunctionNode, Scope
+from keras_nanochat.portability.source.values import Kind, Value
 
 MASK_NAME = re.compile(
     r"(?!(n|num|use|is|has)_)(\w*_)?masks?(_(?!id|ind|tok|len|pos|size|ratio|prob|type|val)\w+|\d)?"
@@ -48,13 +39,15 @@ def evaluate_annotation(annotation: ast.expr | None) -> Value:
     """Returns the value that a type annotation describes."""
     text = re.sub(r"Optional\[|typing\.| \| None|'", "", ast.unparse(annotation or ast.Pass()))
     if match := re.fullmatch(r"((?i:list|tuple|sequence)\[)?(torch\.)?(\w*)Tensor[]., ]*", text):
-        tensor = TENSOR.add_kinds(Kind.MASK) if match[3] in ("Bool", "Byte") else TENSOR
-        return build_list(tensor) if match[1] else tensor
+        tensor = (
+            values.TENSOR.add_kinds(Kind.MASK) if match[3] in ("Bool", "Byte") else values.TENSOR
+        )
+        return values.build_list(tensor) if match[1] else tensor
     if re.fullmatch(r"(int|float|bool|str)]?", text):
-        return PYTHON
+        return values.PYTHON
     if re.fullmatch(r"((?i:list|tuple|sequence)\[)+(int|float|str)[]., ]*", text):
-        return build_container([])
-    return Value(Kind.HOST) if re.fullmatch(r"\w+\.ndarray]?", text) else UNKNOWN
+        return values.build_container([])
+    return Value(Kind.HOST) if re.fullmatch(r"\w+\.ndarray]?", text) else values.UNKNOWN
 
 
 def find_tensor_names(definitions: Definitions, scope: Scope) -> set[str]:

@@ -3,14 +3,8 @@
 import ast
 import re
 
-from keras_nanochat.portability.source import operations
-from keras_nanochat.portability.source.analysis import (
-    Problem,
-    Program,
-    indexes_tensor,
-    list_indices,
-    list_sizes,
-)
+from keras_nanochat.portability.source import analysis, operations
+from keras_nanochat.portability.source.analysis import Problem, Program
 from keras_nanochat.portability.source.priors import CACHE_NAME
 from keras_nanochat.portability.source.steps import TORCHSCRIPT_COMPILERS
 from keras_nanochat.portability.source.values import NONE, Kind
@@ -60,11 +54,11 @@ def describe_host_read(program: Program, node: ast.AST) -> str:
             fill_values = {"full": operands[1:2], "new_full": operands[2:3], "fill": operands[1:2]}
             if any(map(program.is_tensor, fill_values.get(name, ()))):
                 return "a tensor as a fill value"
-            if any(size.is_tensor for size in list_sizes(program, node)):
+            if any(size.is_tensor for size in analysis.list_sizes(program, node)):
                 return f"a tensor as a size in `{name}`"
             return _describe_python_call(program, node)
         case ast.Subscript():
-            bounds, indices = list_indices(node)
+            bounds, indices = analysis.list_indices(node)
             container = program.get_value(node.value)
             is_list = container.items is not None and not container.has_kind(Kind.DICTIONARY)
             statement = program.parents[node]
@@ -78,7 +72,9 @@ def describe_host_read(program: Program, node: ast.AST) -> str:
                 if is_scalar or (is_list and not container.is_tensor):
                     return "a tensor as an integer index"
             # `check_dynamic_slice` reports the slices of tensors.
-            is_read = any(map(program.is_tensor, bounds)) and not indexes_tensor(program, node)
+            is_read = any(map(program.is_tensor, bounds)) and not analysis.indexes_tensor(
+                program, node
+            )
             return "a tensor as a slice's bound" if is_read else ""
         case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
             is_key = isinstance(node.left, ast.Constant) and isinstance(node.left.value, str)

@@ -8,11 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keras_nanochat.portability.operators import (
-    FALLBACK_FUNCTIONS,
-    PACKING_FUNCTIONS,
-    SINGLE_DEVICE_FUNCTIONS,
-)
+from keras_nanochat.portability import operators
 from keras_nanochat.portability.tracing.tracer import Cost, Issue, Locator, Tracer, list_tensors
 
 # Tensors on the emulated device report this device. The index tells it from the host's "cpu".
@@ -119,7 +115,7 @@ class EmulatedTracer(Tracer):
         if (name in HOST_READ_FUNCTIONS or is_cpu_cast) and device_inputs:
             return function(args[0].clone(), *args[1:], **kwargs), Cost(reads_host=True)
         has_host_operand = any(x.ndim and not self.is_on_device(x) for x in tensors)
-        if name in SINGLE_DEVICE_FUNCTIONS and device_inputs and has_host_operand:
+        if name in operators.SINGLE_DEVICE_FUNCTIONS and device_inputs and has_host_operand:
             self.record_host_operand(name)
         has_device_index = any(x.ndim and x.dtype == torch.long for x in device_inputs)
         if name == "__getitem__" and has_device_index and not self.is_on_device(args[0]):
@@ -138,7 +134,7 @@ class EmulatedTracer(Tracer):
             return result, Cost(reads_host=True)
         if name in ("new", "new_tensor") and self.is_on_device(args[0]):
             self.mark_tensors(result)
-        if name in FALLBACK_FUNCTIONS and device_inputs:
+        if name in operators.FALLBACK_FUNCTIONS and device_inputs:
             return result, Cost(True, [name])
         # Only the CPU's `one_hot` validates the indices when it has `num_classes`.
         is_validation = name == "one_hot" and len(args) + len(kwargs) > 1
@@ -171,7 +167,7 @@ def _uses_packed_sequence(name: str, args: tuple) -> bool:
     """For a packed sequence, the second argument of a recurrent function is its batch sizes."""
     if name in RECURRENT_FUNCTIONS:
         return getattr(args[1], "dtype", None) == torch.long
-    return name.removeprefix("_") in PACKING_FUNCTIONS
+    return name.removeprefix("_") in operators.PACKING_FUNCTIONS
 
 
 def _has_list_element(args: tuple, device_tensors: list[torch.Tensor]) -> bool:
