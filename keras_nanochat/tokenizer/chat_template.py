@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 # Maps each part type to its delimiter and its loss mask. Tool output is not a training target.
-PART_TYPES = {"text": (None, 1), "python": ("python", 1), "python_output": ("output", 0)}
+PART_FORMATS = {"text": (None, 1), "python": ("python", 1), "python_output": ("output", 0)}
 SYSTEM_SEPARATOR = "\n\n"  # between adjacent system and user messages
 
 
 class Part(NamedTuple):
-    """A span of a turn. `type` is a key of `PART_TYPES`, and `weight` scales its loss."""
+    """A span of a turn. `type` is a key of `PART_FORMATS`, and `weight` scales its loss."""
 
     type: str
     text: str
@@ -34,7 +34,7 @@ class Reply(str):
 
     Args:
         text: The rendered text.
-        parts: Dictionaries with a "type" (a key of `PART_TYPES`) and a "text". Defaults to one
+        parts: Dictionaries with a "type" (a key of `PART_FORMATS`) and a "text". Defaults to one
             text part.
 
     Example:
@@ -70,7 +70,7 @@ def render_turns(
             continue
         append_tokens([to_id("<|assistant_start|>")], 0)
         for part in parts:
-            delimiter, is_target = PART_TYPES[part.type]
+            delimiter, is_target = PART_FORMATS[part.type]
             append_tokens(encode(part.text), is_target * part.weight, delimiter)
         append_tokens([to_id("<|assistant_end|>")], end_weight)
     return ids, weights

@@ -1,1 +1,1 @@
-"""The backend interface on JAX. `backends.protocol` documents it."""
+"""The backend interface on JAX, with its documentation."""

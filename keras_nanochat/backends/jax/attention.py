@@ -97,6 +97,7 @@ _compute_attention.defvjp(_compute_forward, _compute_backward)
 def select_attention_kernel(
     dtype: str, head_dim: int, use_document_mask: bool = False
 ) -> AttentionKernel:
+    """Returns the kernel that `compute_attention` uses. There is no fallback if it fails."""
     platform = devices.get_platform()
     if platform == "tpu":
         return AttentionKernel("Splash", "this is a TPU")
@@ -121,6 +122,12 @@ def compute_attention(
     block_size: int | None = None,
     document_ids: Tensor = None,
 ) -> Tensor:
+    """Computes causal attention in which a query sees itself and the `window` keys before it.
+
+    `query` is `[B, T, H, D]` and already scaled. `key` and `value` are `[B, T, K, D]`.
+    `block_size` applies only to Splash. With `[B, T]` `document_ids`, a query sees only keys
+    with its own id.
+    """
     name = select_attention_kernel(query.dtype.name, query.shape[3], document_ids is not None).name
     kernel: Function = _compute_cudnn_attention if name == "cuDNN" else compute_banded_attention
     if name == "Splash":

@@ -58,7 +58,10 @@ def override_platform(name: str, interpret: bool = False) -> Iterator[None]:
 
 
 def initialize_backend() -> None:
-    """Raises OSError if another process holds the TPU, where JAX would fall back to the CPU."""
+    """Configures the backend before its first compilation. Further calls change nothing.
+
+    Raises OSError if another process holds the TPU, where JAX would fall back to the CPU.
+    """
     if jax.config.jax_compilation_cache_dir is None:  # The user's own settings come first.
         jax.config.update("jax_compilation_cache_dir", str(get_cache_directory() / "xla"))
         jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
@@ -130,6 +133,7 @@ def get_compiler_options() -> dict[str, Any]:
 
 
 def record_profile(directory: Path) -> contextlib.AbstractContextManager:
+    """Returns a context that writes a trace for Perfetto to `directory`."""
     return jax.profiler.trace(directory, create_perfetto_trace=True)
 
 
@@ -141,6 +145,7 @@ def get_tpu_matmul_dtypes(device_kind: str) -> tuple[str, ...]:
 
 
 def get_device_info() -> DeviceInfo:
+    """Returns the properties of the devices that Keras computes on."""
     initialize_backend()
     device = jax.local_devices()[0]
     if device.platform == "gpu":

@@ -13,6 +13,7 @@ from keras_nanochat.backends.jax import devices
 
 
 def initialize_processes(coordinator: str, count: int | None, index: int | None) -> None:
+    """Connects process `index` of `count` to the others. "auto" finds them on Cloud TPU."""
     if jax.distributed.is_initialized():
         return
     # The preemption service would intercept SIGTERM, on which `Checkpoint` saves.
@@ -30,7 +31,10 @@ def initialize_processes(coordinator: str, count: int | None, index: int | None)
 
 
 def join_launched_processes() -> None:
-    """Starts the coordination service, which Orbax needs and a TPU slice's hosts do not."""
+    """Connects to the other processes of a TPU slice or of `torchrun`, if there are any.
+
+    Starts the coordination service, which Orbax needs and a TPU slice's hosts do not.
+    """
     devices.initialize_backend()
     if jax.process_count() == 1 or jax.distributed.is_initialized():
         return
@@ -47,31 +51,44 @@ def _synchronize_seed() -> None:
 
 
 def get_data_shard() -> tuple[int, int]:
+    """Returns the index of the shard of each batch that this process loads, and their count.
+
+    JAX has a shard for each host. On torch every process loads whole batches, as one JAX
+    process does for its devices, so that the number of devices does not change the batches.
+    """
     return get_process_index(), get_process_count()
 
 
 def is_shard_writer() -> bool:
+    """Returns whether this process writes its arrays and data position to a checkpoint."""
     return True
 
 
 def broadcast_object[T](value: T) -> T:
-    """Returns `value`, because JAX's processes run one computation and so agree on its result."""
+    """Returns process 0's result of a computation that every process did on its own.
+
+    Returns `value`, because JAX's processes run one computation and so agree on its result.
+    """
     return value
 
 
 def get_process_index() -> int:
+    """Returns this process's index."""
     return jax.process_index()
 
 
 def get_process_count() -> int:
+    """Returns the number of processes."""
     return jax.process_count()
 
 
 def is_primary_process() -> bool:
+    """Returns whether this is process 0, which writes files for all."""
     return get_process_index() == 0
 
 
 def all_reduce_max(values: Sequence[int]) -> list[int]:
+    """Returns the elementwise maximum over all processes. Blocks until all call it."""
     if jax.process_count() == 1:
         return list(values)
     return multihost_utils.process_allgather(np.array(values, "int32")).max(axis=0).tolist()
@@ -79,6 +96,7 @@ def all_reduce_max(values: Sequence[int]) -> list[int]:
 
 @contextlib.contextmanager
 def gather_variables(variables: Sequence[keras.Variable]) -> Iterator[None]:
+    """Returns a context in which process 0 can read sharded variables. All must enter it."""
     with keras.StatelessScope() as scope:
         for variable in variables:
             if not variable.value.is_fully_addressable:
@@ -89,5 +107,8 @@ def gather_variables(variables: Sequence[keras.Variable]) -> Iterator[None]:
 
 
 def get_checkpoint_value(variable: keras.Variable, is_mutable: bool = False) -> jax.Array:
-    """Returns the sharded array, because Orbax writes and reads each shard from its own device."""
+    """Returns the value for Orbax. `is_mutable` means that training goes on during the save.
+
+    Returns the sharded array, because Orbax writes and reads each shard from its own device.
+    """
     return variable.value

@@ -88,10 +88,16 @@ class EmbeddingExchange:
 
 
 def checkpoint_activations(function: Function) -> Function:
+    """Returns `function` with only its inputs stored for the backward pass."""
     return jax.checkpoint(function)
 
 
 def define_gradient(forward: Function, backward: Function) -> Function:
+    """Returns a function with a custom gradient.
+
+    `forward(*inputs)` returns the output and a tuple of residuals, and
+    `backward(residuals, output_gradient)` returns a gradient or None for each input.
+    """
     function = jax.custom_vjp(lambda *inputs: forward(*inputs)[0])
     function.defvjp(forward, backward)
     return function
@@ -109,6 +115,16 @@ def accumulate_gradients(
     has_outputs: bool = False,
     state: Variables = (),
 ) -> tuple[Tensor, list[Tensor]]:
+    """Sums `loss(embeddings, *micro_batch)` and its gradients with respect to `trainable`.
+
+    `batch[0]` holds token ids, and `embeddings` has each table's lookup of them. A lookup
+    outside the differentiated function avoids a table-sized gradient for each micro-batch.
+    With `has_outputs`, `loss` also returns an array with one row per sequence, and the first
+    result is `(sum, all rows)`.
+
+    `loss` may assign the `state` variables, which pass from one micro-batch to the next. The
+    replicas' changes are added if a variable's `aggregation` is "sum", and otherwise averaged.
+    """
     axis, replica_count = sharding.get_batch_axis(), sharding.get_replica_count()
     micro_batch_size = plan.micro_batch_size
     if replica_count > 1 and (paths := [v.path for v in state if v.aggregation == "none"]):

@@ -9,6 +9,7 @@ from keras_nanochat.backends.jax.matmul import compute_decode_matmul
 
 
 def shard_cache(array: Tensor) -> Tensor:
+    """Shards the batch axis over the replicas, and the heads within each replica."""
     if (mesh := sharding.get_mesh()) is None:
         return array
     batch_axis, replica_count = sharding.get_batch_axis(), sharding.get_replica_count()
@@ -19,6 +20,7 @@ def shard_cache(array: Tensor) -> Tensor:
 
 
 def write_entries(array: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
+    """Writes `[B, T, K, D]` entries to `[B, T]` slots."""
     if slots.size == 1 and devices.get_platform() == "gpu":  # A scatter would add index kernels.
         update = entries.swapaxes(1, 2).astype(array.dtype)
         return shard_cache(jax.lax.dynamic_update_slice_in_dim(array, update, slots[0, 0], axis=2))
@@ -37,11 +39,13 @@ def write_entries(array: Tensor, slots: Tensor, entries: Tensor) -> Tensor:
 
 
 def copy_sequence(array: Tensor, index: Tensor, source: Tensor, origin: Tensor) -> Tensor:
+    """Sets `array[index]` to `source[origin]`."""
     entries = jax.lax.dynamic_index_in_dim(source, origin)
     return shard_cache(jax.lax.dynamic_update_index_in_dim(array, entries, index, 0))
 
 
 def compute_cached_attention(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """Computes attention of scaled `[B, T, H, D]` queries under a `[B, T, S]` mask."""
     batch_size, length, _, head_dim = query.shape
     grouped = query.swapaxes(1, 2).reshape(batch_size, keys.shape[1], -1, head_dim)
     mask = jnp.tile(mask, (1, grouped.shape[2] // length, 1))[:, None]

@@ -44,10 +44,12 @@ def force_row_major(operand: Tensor) -> Tensor:
 
 
 def compute_matmul(left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+    """Returns `left @ right` or `left @ right.mT` in float32."""
     return _compute_einsum(force_row_major(left), force_row_major(right), transpose_right)
 
 
 def compute_rounded_matmul(left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+    """Like `compute_matmul`, but in the operands' dtype wherever that is faster."""
     dtype = jnp.float32 if get_platform() == "cpu" else left.dtype
     return _compute_einsum(force_row_major(left), force_row_major(right), transpose_right, dtype)
 
@@ -55,6 +57,7 @@ def compute_rounded_matmul(left: Tensor, right: Tensor, transpose_right: bool = 
 def compute_scaled_matmul(
     left: Quantized, right: Quantized, dtype: DTypeLike, is_forward: bool = False
 ) -> Tensor:
+    """Multiplies 8-bit `(values, scale)` pairs. The forward pass uses fast accumulation."""
     if left[0].dtype == jnp.int8:
         return (_compute_einsum(left[0], right[0], False) * left[1] * right[1]).astype(dtype)
     precision = None if is_forward else "highest"  # cuBLAS takes the default as fast accumulation.
@@ -96,10 +99,12 @@ def compute_decode_matmul(left: Tensor, right: Tensor, transpose_right: bool) ->
 
 
 def compute_tanh(logits: Tensor) -> Tensor:
+    """Returns tanh, for the soft cap."""
     return jnp.tanh(logits)
 
 
 def compute_row_mean(values: Tensor) -> Tensor:
+    """Returns the mean over the last axis, in a shape that broadcasts against `values`."""
     mean = values.mean(-1, keepdims=True)
     # From Ampere on, XLA generates one Triton kernel for a reduction and the code around it, but
     # only if the result is combined with the reduced tensor itself, as in a softmax.
@@ -108,6 +113,7 @@ def compute_row_mean(values: Tensor) -> Tensor:
 
 
 def materialize(values: Tensor, min_size: int = MIN_MATERIALIZED_SIZE) -> Tensor:
+    """Returns `values`, which a GPU's compiler must store if it has `min_size` elements."""
     is_needed = get_platform() == "gpu" and values.size >= min_size
     return jax.lax.optimization_barrier(values) if is_needed else values
 
@@ -127,6 +133,7 @@ _compute_linear = define_gradient(_compute_linear_forward, _compute_linear_backw
 
 
 def compute_linear(inputs: Tensor, kernel: Tensor) -> Tensor:
+    """Returns `inputs @ kernel` in the dtype that both have."""
     outputs = _compute_linear(inputs.reshape(-1, inputs.shape[-1]), kernel)
     return outputs.reshape(*inputs.shape[:-1], kernel.shape[-1])
 
@@ -137,7 +144,10 @@ def _is_transposed() -> bool:
 
 
 def pack_kernel(kernel: keras.Variable, dtype: str) -> Tensor:
-    """Gives each replica the complete kernel, so that no decode step needs an all-gather."""
+    """Returns `kernel` in `dtype`, in the layout that is fastest for few tokens.
+
+    Gives each replica the complete kernel, so that no decode step needs an all-gather.
+    """
     value, target = kernel.value, None
     if (mesh := sharding.get_mesh()) is not None:
         batch_axis = sharding.get_batch_axis()
@@ -157,10 +167,12 @@ def _pack_kernel(
 
 
 def can_fuse_kernel_cast(dtype: DTypeLike) -> bool:
+    """Returns whether a matmul can cast an int8 kernel to `dtype` without copying it."""
     return jnp.dtype(dtype) == jnp.bfloat16 and get_platform() != "cpu"
 
 
 def compute_packed_linear(inputs: Tensor, kernel: Tensor) -> Tensor:
+    """Like `compute_linear` for a packed kernel, without a gradient. int8 gives int32."""
     matrix = inputs.reshape(-1, inputs.shape[-1])
     outputs = compute_decode_matmul(matrix, kernel, _is_transposed())
     return outputs.reshape(*inputs.shape[:-1], -1)

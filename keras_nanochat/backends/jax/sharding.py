@@ -31,6 +31,7 @@ def get_mesh() -> jax.sharding.Mesh | None:
 
 
 def arrange_devices(shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the devices in `shape`, with replicas first. No replica spans processes."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     if jax.process_count() == 1 and len(devices) == math.prod(shape):
         return mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True)
@@ -38,6 +39,7 @@ def arrange_devices(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def is_on_current_mesh(variable: keras.Variable) -> bool:
+    """Returns whether `variable` was created on the active mesh, or on one device if none."""
     mesh, devices = get_mesh(), variable.value.sharding.device_set
     return len(devices) == 1 if mesh is None else devices == set(mesh.devices.flat)
 
@@ -54,6 +56,7 @@ def get_state_axes(variable: keras.Variable) -> Axes:
 
 
 def get_state_layout(variable: keras.Variable) -> keras.distribution.TensorLayout | None:
+    """Returns the layout of an optimizer slot with the shape of `variable`."""
     distribution = keras.distribution.distribution()
     if distribution is None:
         return None
@@ -63,6 +66,11 @@ def get_state_layout(variable: keras.Variable) -> keras.distribution.TensorLayou
 def map_matrices(
     function: Function, matrices: Tensor, state: Tensor, variable: keras.Variable
 ) -> tuple[Tensor, Tensor]:
+    """Returns `function(matrices, state)`, with each matrix unsharded on one device only.
+
+    The stack `matrices` and its result are sharded like the optimizer slots of `variable`.
+    `state` is a small, replicated stack of the same length.
+    """
     mesh = get_mesh()
     if mesh is None:
         return function(matrices, state)

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu import splash_attention
 
 from keras_nanochat.backends.common import Function, Tensor
 from keras_nanochat.backends.jax.devices import is_interpret_mode
@@ -37,13 +37,17 @@ def compute_splash_attention(
     segment_ids = None
     if document_ids is not None:
         document_ids = jnp.pad(document_ids, [(0, 0), padding[2]])
-        segment_ids = splash.SegmentIds(document_ids, document_ids)
+        segment_ids = splash_attention.SegmentIds(document_ids, document_ids)
     shape = (query.shape[2],) * 2
-    mask = splash.CausalMask(shape) if is_full else splash.LocalMask(shape, (window, 0), 0)
+    mask = (
+        splash_attention.CausalMask(shape)
+        if is_full
+        else splash_attention.LocalMask(shape, (window, 0), 0)
+    )
     # The fused backward pass stores a query gradient for each block of keys, whatever the window.
     is_fused = shape[0] <= MAX_FUSED_BLOCK_COUNT * block_size
     query_gradient_block_size = None if is_fused else block_size
-    block_sizes = splash.BlockSizes(
+    block_sizes = splash_attention.BlockSizes(
         block_q=block_size,
         block_kv=block_size,
         block_q_dkv=block_size,
@@ -56,8 +60,10 @@ def compute_splash_attention(
 
     def run_kernel(*operands: Tensor) -> Tensor:
         # The kernel holds traced arrays, so it must be built in the trace that calls it.
-        kernel = splash.make_splash_mha_single_device(
-            splash.MultiHeadMask([mask] * head_count), block_sizes=block_sizes, interpret=interpret
+        kernel = splash_attention.make_splash_mha_single_device(
+            splash_attention.MultiHeadMask([mask] * head_count),
+            block_sizes=block_sizes,
+            interpret=interpret,
         )
         return jax.vmap(kernel)(*operands)
 

@@ -20,6 +20,8 @@ VMEM_OVERFLOW = re.compile(r"VmemOom|out of memory in memory space vmem", re.IGN
 
 
 def adapt_step(step: Function) -> Function:
+    """Gives `step(model, batch)` the signature of the backend's `keras.Model.train_step`."""
+
     def run_step(model: keras.Model, state: tuple, data: tuple) -> tuple:
         with keras.StatelessScope(_zip_variables_and_values(model, state)):
             return step(model, data), get_state(model, len(state))
@@ -35,12 +37,16 @@ def get_state_variables(model: keras.Model, training: bool) -> tuple[list[keras.
 
 
 def get_state(model: keras.Model, group_count: int = 4) -> tuple:
-    """Training has 4 groups of variables, evaluation 3 and prediction 2."""
+    """Returns the variables' values on JAX. On torch, a step changes the variables in place.
+
+    Training has 4 groups of variables, evaluation 3 and prediction 2.
+    """
     groups = get_state_variables(model, training=group_count == 4)[:group_count]
     return tuple([variable.value for variable in group] for group in groups)
 
 
 def set_state(model: keras.Model, state: tuple) -> None:
+    """Assigns the state that a compiled step returned to the variables."""
     for variable, value in _zip_variables_and_values(model, state):
         variable.assign(value)
 
@@ -66,7 +72,12 @@ def jit_train_step(model: keras.Model, state: tuple) -> jax.stages.Wrapped:
 
 
 def compile_train_step(model: keras.Model, state: tuple, data: tuple) -> jax.stages.Compiled:
-    """`state` and `data` may be `jax.ShapeDtypeStruct`s."""
+    """Returns `compiled_step(state, data)`, which returns the logs and the new state.
+
+    If the step exceeds device memory, JAX raises `StepMemoryError` here, and torch in the call.
+
+    `state` and `data` may be `jax.ShapeDtypeStruct`s.
+    """
     if not model.jit_compile:
         return model.train_step
     options: dict[str, bool | str] = {}
@@ -103,13 +114,17 @@ def get_compiled_memory_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def call_predict_function(model: keras.Model, function: Function, data: Any) -> Any:
+    """Returns the outputs of Keras's `predict_function` for one batch."""
     outputs, state = function(get_state(model, 2), iter([data]))
     set_state(model, state)
     return outputs
 
 
 def make_test_function(model: keras.Model) -> Function:
-    """Unlike Keras's function, this does not donate the weights, and returns only the metrics."""
+    """Returns the function that Keras's `evaluate` calls for each batch.
+
+    Unlike Keras's function, this does not donate the weights, and returns only the metrics.
+    """
 
     def run_test_step(trainable_paths: tuple, state: tuple, data: tuple) -> tuple:
         logs, state = model.test_step(state, data)
@@ -130,18 +145,23 @@ def make_test_function(model: keras.Model) -> Function:
 
 
 def is_concrete(value: object) -> bool:
+    """Returns whether `value` can be read now, and so is not being traced."""
     is_symbolic = isinstance(value, jax.core.Tracer | keras.KerasTensor)
     return not is_symbolic and getattr(value, "is_fully_addressable", True)
 
 
 def create_region_compiler() -> CallRegion:
-    """Returns `call_directly`, because XLA compiles the whole step."""
+    """Returns a `call_region` function with its own cache of compiled regions.
+
+    Returns `call_directly`, because XLA compiles the whole step.
+    """
     return call_directly
 
 
 def apply_gradients_if(
     condition: Tensor, optimizer: keras.Optimizer, gradients: list, weights: list, call: CallRegion
 ) -> None:
+    """Updates the weights and the optimizer if `condition` holds, and otherwise neither."""
     variables = [*weights, *optimizer.variables]
     previous_values = [v.value for v in variables]
     optimizer.apply(gradients, weights)
@@ -150,6 +170,7 @@ def apply_gradients_if(
 
 
 def scan_prefix(step_count: Tensor, function: Function, carry: Any, inputs: list) -> tuple:
+    """Like `ops.scan`, for steps that give zeros after the first `step_count` (None: all)."""
     # With tensor parallelism the loop has collectives, so every device takes each step.
     if step_count is None or sharding.get_device_count() > sharding.get_replica_count():
         return jax.lax.scan(function, carry, inputs)
@@ -165,6 +186,7 @@ def scan_prefix(step_count: Tensor, function: Function, carry: Any, inputs: list
 
 
 def compile_stateless(function: Function, variables: Variables) -> Function:
+    """Compiles a function that reads `variables`. New values for them compile nothing."""
 
     @functools.partial(jax.jit, compiler_options=devices.get_compiler_options())
     def call_stateless(values: list[Tensor], *args: Any) -> Any:
@@ -175,4 +197,5 @@ def compile_stateless(function: Function, variables: Variables) -> Function:
 
 
 def sync_model_state(model: keras.Model) -> None:
+    """Brings the variables of `model` up to date during one of Keras's own loops."""
     model.jax_state_sync()

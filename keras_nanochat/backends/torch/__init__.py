@@ -1,1 +1,1 @@
-"""The backend interface on torch. `backends.protocol` documents it."""
+"""The backend interface on torch. `backends.jax` documents it."""
