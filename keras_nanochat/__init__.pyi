@@ -23,7 +23,7 @@ from .config.recipe import Recipe as Recipe
 from .config.recipe import Schedule as Schedule
 from .data.discovery.climbmix import download as download
 from .distribution.mesh import distribute as distribute
-from .evaluation.bits_per_byte import bits_per_byte as bits_per_byte
+from .evaluation.likelihood import bits_per_byte as bits_per_byte
 from .generation.engine import Engine as Engine
 from .model.attention import NanochatAttention as NanochatAttention
 from .model.backbone import NanochatBackbone as NanochatBackbone

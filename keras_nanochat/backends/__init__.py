@@ -12,7 +12,11 @@ from keras_nanochat.backends.common import Tensor as Tensor
 
 # isort: off
 if TYPE_CHECKING or keras.backend.backend() == "jax":
-    from keras_nanochat.backends.jax import attention, devices, distributed, gradients, jit
+    from keras_nanochat.backends.jax import attention
+    from keras_nanochat.backends.jax import devices
+    from keras_nanochat.backends.jax import distributed
+    from keras_nanochat.backends.jax import gradients
+    from keras_nanochat.backends.jax import jit
     from keras_nanochat.backends.jax import kv_cache, matmul, sharding, train_step
 else:
     from keras_nanochat.backends.torch import attention, devices, distributed, gradients, jit  # noqa: F401

@@ -6,7 +6,7 @@ from typing import Any
 
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.data.conversations.dataset import TokenizedConversation
-from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
+from keras_nanochat.evaluation.likelihood import make_bpb_evaluator
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.model_runner import get_model_runner

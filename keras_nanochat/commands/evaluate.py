@@ -18,9 +18,9 @@ from keras_nanochat.data.pretraining_dataset import build_validation_batches
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.data.tasks.tasks import find_task_files
 from keras_nanochat.distribution.mesh import use_mesh
-from keras_nanochat.evaluation.bits_per_byte import make_bpb_evaluator
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, GRADERS, ChatTasks
 from keras_nanochat.evaluation.core import CoreTask, evaluate_core, read_bundle
+from keras_nanochat.evaluation.likelihood import make_bpb_evaluator
 from keras_nanochat.evaluation.results import EvaluationResult, format_result
 from keras_nanochat.formats.keras_preset import UnsupportedModelError
 from keras_nanochat.formats.run_checkpoint import RunCheckpoint

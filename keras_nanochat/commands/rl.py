@@ -30,7 +30,7 @@ from keras_nanochat.evaluation.chat_tasks import grade_gsm8k
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.run_store import fingerprint, layout, model_loading
 from keras_nanochat.run_store.directory import RunDirectory, open_run
-from keras_nanochat.tokenizer.chat_template import Reply
+from keras_nanochat.tokenizer.messages import Reply
 from keras_nanochat.trainer.rollouts import RolloutDataset, build_prompts
 from keras_nanochat.utils.hashing import compute_code_hash, compute_fingerprint
 from keras_nanochat.utils.logging import logger

@@ -22,7 +22,7 @@ from keras_nanochat.evaluation import results
 from keras_nanochat.evaluation.likelihood import ScoringRequest, score_continuations
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.tokenizer.chat_template import Reply
+from keras_nanochat.tokenizer.messages import Reply
 from keras_nanochat.trainer.rollouts import grade_completions
 
 CHOICE_TASKS = ("arc_easy", "arc_challenge", "mmlu")

@@ -7,8 +7,7 @@ from typing import Any
 from keras_nanochat.generation.detokenizer import Detokenizer
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.language_model import LanguageModel
-from keras_nanochat.tokenizer.chat_template import Reply, render_turns
-from keras_nanochat.tokenizer.messages import build_turns, parse_chat
+from keras_nanochat.tokenizer.messages import Reply, build_turns, parse_chat, render_turns
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.logging import log_once, logger
 

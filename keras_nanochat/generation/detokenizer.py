@@ -8,7 +8,7 @@ import operator
 import re
 from collections.abc import Callable
 
-from keras_nanochat.tokenizer.chat_template import Reply
+from keras_nanochat.tokenizer.messages import Reply
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
 DELIMITERS = ("python_start", "python_end", "output_start", "output_end")

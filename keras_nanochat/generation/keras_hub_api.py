@@ -14,7 +14,7 @@ from keras_nanochat.generation.engine import Engine, resolve_stop_ids
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.kv_cache import KVCache
-from keras_nanochat.model.padding import compute_padding_permutation, reorder_ids
+from keras_nanochat.model.ops import compute_padding_permutation, reorder_ids
 from keras_nanochat.tokenizer.tokenizer import convert_to_python
 
 

@@ -15,13 +15,12 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.distribution.mesh import build_layout_map
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
-from keras_nanochat.model import base, extensions, kv_cache, ops, padding
+from keras_nanochat.model import base, extensions, kv_cache, ops
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
-from keras_nanochat.model.ops import Linear
-from keras_nanochat.model.padding import INPUT_NAMES
+from keras_nanochat.model.ops import INPUT_NAMES, Linear
 
 EMBEDDING_STDDEV = 0.8
 
@@ -137,10 +136,10 @@ class NanochatBackbone(base.BaseBackbone):
         self.exit = self.exit_cls(config, self.token_embedding, name="exit", **options)
 
         inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in INPUT_NAMES}
-        token_ids, order = padding.MovePaddingLast(dtype=dtype, name="move_padding_last")(**inputs)
+        token_ids, order = ops.MovePaddingLast(dtype=dtype, name="move_padding_last")(**inputs)
         embeddings = [table(token_ids) for table in self.embedding_tables]
         hidden = self.compute_hidden_states(embeddings, token_ids=token_ids)
-        outputs = padding.MovePaddingBack(dtype=dtype, name="move_padding_back")(hidden, order)
+        outputs = ops.MovePaddingBack(dtype=dtype, name="move_padding_back")(hidden, order)
         super().__init__(inputs=inputs, outputs=outputs, dtype=dtype, **kwargs)
         self.__dict__.update(dataclasses.asdict(config))
         if type(self) is not NanochatBackbone:

@@ -12,7 +12,7 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.config.architecture import Architecture
-from keras_nanochat.model.padding import INPUT_NAMES
+from keras_nanochat.model.ops import INPUT_NAMES
 
 
 class BaseBackbone(keras_hub.models.Backbone):

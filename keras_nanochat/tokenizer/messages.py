@@ -1,4 +1,4 @@
-"""Converts the messages of OpenAI's, ShareGPT's and LLaMA-Factory's formats to chat turns.
+"""Messages in any accepted format, and upstream's chat template that renders them.
 
 Training, `chat` and the server all use these rules. `exporters/chat_template.jinja` repeats them.
 """
@@ -7,19 +7,14 @@ import itertools
 import json
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from keras_nanochat.tokenizer.chat_template import (
-    SYSTEM_SEPARATOR,
-    Part,
-    Reply,
-    Turn,
-    build_user_turn,
-)
-
+# Maps each part type to its delimiter and its loss mask. Tool output is not a training target.
+PART_FORMATS = {"text": (None, 1), "python": ("python", 1), "python_output": ("output", 0)}
+SYSTEM_SEPARATOR = "\n\n"  # between adjacent system and user messages
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
@@ -31,6 +26,74 @@ PART_TYPES = (*TEXT_PART_TYPES, "reasoning", "tool_call", "python", "python_outp
 READ_FIELDS = ("role", "from", "content", "value", "tool_calls", "weight", "loss_weight")
 READ_REPLY_FIELDS = (*READ_FIELDS, "refusal", "function_call", "reasoning_content", "thinking")
 REASONING_TEMPLATE = "<think>\n{}\n</think>\n\n"
+
+
+class Part(NamedTuple):
+    """A span of a turn. `type` is a key of `PART_FORMATS`, and `weight` scales its loss."""
+
+    type: str
+    text: str
+    weight: float = 1
+
+
+class Turn(NamedTuple):
+    """A turn of the "user" or the "assistant". `end_weight` is that of a reply's end token."""
+
+    role: str
+    parts: Sequence[Part]
+    end_weight: float = 1
+
+
+def build_user_turn(text: str) -> Turn:
+    """Returns a user turn, which has one text part."""
+    return Turn("user", [Part("text", text)])
+
+
+class Reply(str):
+    """The text of a reply. In a later prompt, its `parts` preserve any tool calls.
+
+    Args:
+        text: The rendered text.
+        parts: Dictionaries with a "type" (a key of `PART_FORMATS`) and a "text". Defaults to one
+            text part.
+
+    Example:
+    ```python
+    reply = kn.from_preset().chat("What is 2 + 3?", max_new_tokens=16)
+    print(reply, reply.parts)
+    ```
+    """
+
+    parts: list[dict[str, str]]
+
+    def __new__(cls, text: str, parts: list[dict[str, str]] | None = None) -> "Reply":
+        reply = super().__new__(cls, text)
+        reply.parts = [{"type": "text", "text": text}] if parts is None else parts
+        return reply
+
+
+def render_turns(
+    turns: Iterable[Turn], encode: Callable[[str], list[int]], to_id: Callable[[str], int]
+) -> tuple[list[int], list[float]]:
+    """Returns the token ids of BOS and `turns`, and the loss weight of each token."""
+    ids, weights = [to_id("<|bos|>")], [0.0]
+
+    def append_tokens(tokens: list[int], weight: float, delimiter: str | None = None) -> None:
+        if delimiter:
+            tokens = [to_id(f"<|{delimiter}_start|>"), *tokens, to_id(f"<|{delimiter}_end|>")]
+        ids.extend(tokens)
+        weights.extend([weight] * len(tokens))
+
+    for role, parts, end_weight in turns:
+        if role == "user":
+            append_tokens(encode(parts[0].text), 0, "user")
+            continue
+        append_tokens([to_id("<|assistant_start|>")], 0)
+        for part in parts:
+            delimiter, is_target = PART_FORMATS[part.type]
+            append_tokens(encode(part.text), is_target * part.weight, delimiter)
+        append_tokens([to_id("<|assistant_end|>")], end_weight)
+    return ids, weights
 
 
 class Message(NamedTuple):

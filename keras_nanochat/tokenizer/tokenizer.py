@@ -19,8 +19,7 @@ from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.keras_preset import VOCABULARY_FILE
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.model.backbone import NanochatBackbone
-from keras_nanochat.tokenizer.chat_template import render_turns
-from keras_nanochat.tokenizer.messages import build_turns, parse_chat
+from keras_nanochat.tokenizer.messages import build_turns, parse_chat, render_turns
 from keras_nanochat.utils.integers import check_range
 
 BOS = "<|bos|>"

@@ -19,8 +19,7 @@ from keras_nanochat.model.extensions.low_precision import (
     quantize_tensor,
     supports_8bit,
 )
-from keras_nanochat.model.ops import cast_to_dtype_of, cast_to_float32
-from keras_nanochat.model.padding import compute_padding_permutation
+from keras_nanochat.model.ops import cast_to_dtype_of, cast_to_float32, compute_padding_permutation
 
 
 def _quantize_head(hidden: Tensor, kernel: Tensor, weights: Tensor) -> list[Tensor]:

@@ -17,7 +17,7 @@ from keras_nanochat.data.dataset import BatchDataset, TrainingBatch, build_batch
 from keras_nanochat.data.tasks.problems import parse_prompt
 from keras_nanochat.generation.detokenizer import detokenize_reply
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.tokenizer.chat_template import Reply, Turn, render_turns
+from keras_nanochat.tokenizer.messages import Reply, Turn, render_turns
 from keras_nanochat.trainer.state import TrainableModel
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import round_up, round_up_to_bucket

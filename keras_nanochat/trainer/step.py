@@ -16,8 +16,7 @@ from keras_nanochat.data.dataset import TrainingBatch
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.decoder import NanochatDecoder
 from keras_nanochat.model.extensions.low_precision import select_linear
-from keras_nanochat.model.ops import cast_to_float32
-from keras_nanochat.model.padding import compute_padding_permutation, reorder_ids
+from keras_nanochat.model.ops import cast_to_float32, compute_padding_permutation, reorder_ids
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
 from keras_nanochat.trainer.losses import compute_fused_cross_entropy
 from keras_nanochat.trainer.objective import (

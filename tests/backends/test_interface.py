@@ -41,7 +41,7 @@ def test_torch_has_the_signatures_of_jax(module):
     sources = (path.read_text() for path in ROOT.rglob("*.py") if "backends" not in path.parts)
     used_names = set(re.findall(rf"\b{module}\.(\w+)", "".join(sources)))
     jax, torch = (read_parameters(ROOT / "backends" / x / f"{module}.py") for x in ("jax", "torch"))
-    assert (names := used_names & jax.keys())
-    assert names <= torch.keys()
+    names = used_names & jax.keys()
+    assert names and names <= torch.keys()
     for name in names:
         assert jax[name] == torch[name] or None in (jax[name], torch[name]), name

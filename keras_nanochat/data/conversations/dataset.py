@@ -17,7 +17,7 @@ from keras_nanochat.data.conversations.records import (
 from keras_nanochat.data.dataset import BatchDataset, TrainingBatch, build_batch
 from keras_nanochat.data.packing import pack_best_fit
 from keras_nanochat.data.readers.records import LocatedRecord
-from keras_nanochat.tokenizer.chat_template import Turn, render_turns
+from keras_nanochat.tokenizer.messages import Turn, render_turns
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger

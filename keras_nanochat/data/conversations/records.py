@@ -13,10 +13,12 @@ from keras_nanochat.data.discovery.splits import DataSplits, find_splits
 from keras_nanochat.data.readers.json_reader import has_roles
 from keras_nanochat.data.readers.records import LocatedRecord, read_records
 from keras_nanochat.data.tasks import tasks
-from keras_nanochat.tokenizer.chat_template import SYSTEM_SEPARATOR, Turn, build_user_turn
 from keras_nanochat.tokenizer.messages import (
+    SYSTEM_SEPARATOR,
     Message,
+    Turn,
     build_turns,
+    build_user_turn,
     decode_json,
     format_value,
     parse_messages,

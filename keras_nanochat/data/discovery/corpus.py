@@ -16,8 +16,7 @@ from keras_nanochat.data.discovery.splits import (
     find_splits,
     has_validation_shard,
 )
-from keras_nanochat.data.readers.chunks import CorpusChunk, split_into_chunks
-from keras_nanochat.data.readers.columns import DEFAULT_TEXT_COLUMN
+from keras_nanochat.data.readers.chunks import DEFAULT_TEXT_COLUMN, CorpusChunk, split_into_chunks
 from keras_nanochat.data.readers.files import decompress_file, get_file_suffix
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import log_once, logger

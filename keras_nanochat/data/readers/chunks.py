@@ -1,12 +1,13 @@
-"""Chunks of corpus files, which can be read independently and in any order."""
+"""Chunks of a corpus file's documents, which can be read independently and in any order."""
 
 import dataclasses
 import functools
 import io
 import itertools
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,8 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from keras_nanochat.data.discovery.data_files import TEXT_SUFFIXES
-from keras_nanochat.data.readers import columns, files, json_reader, records
+from keras_nanochat.data.readers import files, json_reader, records
 
+DEFAULT_TEXT_COLUMN = "text"
+MAX_PRINTED_COLUMNS = 20
+# Anything else may be the first row of a file that has no header.
+_COLUMN_NAME_PATTERN = re.compile(r"[^\W\d][\w-]{0,39}(?:[ .][\w-]+){0,2}")
+_NUMERIC_CELL_PATTERN = re.compile(r"(?i:true|false|[-+\d\s.,:/%]*\d(?:e[-+]?\d+)?%?)")
+_SCALAR_TYPES = ("number", "null")
 CHUNK_BYTES = 2**20
 MAX_ARROW_CHUNK_BYTES = 2**23
 # A larger row group is streamed into a copy. Repeated texts are large only in their row count.
@@ -23,6 +30,89 @@ MAX_ROW_GROUP_BYTES, MAX_ROW_GROUP_ROWS = 2**24, 2**15
 SAMPLE_RECORD_COUNT = 100  # The records from which a file's columns are inferred.
 # An oversized line is split at a space, or else at a UTF-8 character boundary.
 _BOUNDARY_PATTERNS = (re.compile(b" "), re.compile(b"[^\x80-\xbf]"))
+
+
+def get_schema_types(schema: pa.Schema) -> dict[str, str]:
+    """Returns "string", "number", or the name of another type, for each field of `schema`."""
+
+    def get_type_name(data_type: pa.DataType) -> str:
+        if pa.types.is_dictionary(data_type):
+            data_type = data_type.value_type
+        if pa.types.is_nested(data_type):
+            return "nested"
+        if pa.types.is_primitive(data_type) or pa.types.is_decimal(data_type):
+            return "number"
+        return "string" if "string" in str(data_type) else str(data_type)
+
+    # pandas stores its index under this name.
+    return {f.name: get_type_name(f.type) for f in schema if not f.name.startswith("__index_level")}
+
+
+def infer_record_types(records: Iterable[Mapping], has_string_cells: bool) -> dict[str, str]:
+    """Like `get_schema_types`, for a sample of records. CSV has `has_string_cells`."""
+    precedence = ["null", "number", "string", "nested"]
+    types: dict[str, str] = {}
+    for record in records:
+        for name, value in record.items():
+            if value is None or (has_string_cells and not value.strip()):
+                type_name = "null"
+            elif isinstance(value, str):
+                is_numeric = has_string_cells and _NUMERIC_CELL_PATTERN.fullmatch(value.strip())
+                type_name = "number" if is_numeric else "string"
+            else:
+                type_name = "nested" if isinstance(value, list | dict) else "number"
+            types[name] = max(types.get(name, "null"), type_name, key=precedence.index)
+    return types
+
+
+def select_text_column(path: Path, types: Mapping[str, str], text_column: str | None) -> str:
+    """Returns `text_column`, or else "text" in any case, or else the only column of strings."""
+    expected = DEFAULT_TEXT_COLUMN if text_column is None else text_column
+    matches = [name for name in types if name.casefold() == expected.casefold()]
+    if expected in types or len(matches) == 1:
+        return expected if expected in types else matches[0]
+    names = [name for name, type_name in types.items() if type_name not in _SCALAR_TYPES]
+    has_header = not any(map(_NUMERIC_CELL_PATTERN.fullmatch, types))
+    is_unambiguous = len(names) == 1 and types[names[0]] == "string" and has_header
+    if text_column is None and is_unambiguous and _COLUMN_NAME_PATTERN.fullmatch(names[0]):
+        return names[0]
+    raise make_column_error(path, types, expected)
+
+
+def make_column_error(path: Path, types: Mapping[str, str], expected: str) -> ValueError:
+    """Returns the error for a file that has no column of strings named `expected`."""
+    columns = [f"{name[:40]!r} ({type_name})" for name, type_name in types.items()]
+    listing = ", ".join(columns[:MAX_PRINTED_COLUMNS]) or "none"
+    if len(columns) > MAX_PRINTED_COLUMNS:
+        listing += f" and {len(columns) - MAX_PRINTED_COLUMNS:,} more"
+    hint = "Name the one that has the documents with --text-column (text_column= in Python)"
+    if types.keys() & {"messages", "conversations"}:
+        hint = "These are conversations, which `sft` trains on"
+    elif {".csv", ".tsv"} & {*map(str.lower, path.suffixes)}:
+        hint = f"The first row must be a header. {hint}"
+    return ValueError(
+        f"{path} has no column of strings named {expected!r}. Its columns are: {listing}. {hint}. "
+        "If the file is not part of the corpus, move it out of the directory."
+    )
+
+
+def get_document(record: object, column: str) -> str | None:
+    """Returns the text of `record`, or None for null and NaN. Raises `TypeError` if it has none."""
+    if isinstance(record, dict) and column in record:
+        record = record[column]
+        if record is None or (isinstance(record, float) and math.isnan(record)):
+            return None
+    elif column:  # Without a column, each record is itself a string.
+        raise TypeError
+    if not isinstance(record, str | None):
+        raise TypeError
+    return record
+
+
+def make_record_error(location: str, column: str) -> ValueError:
+    """Returns the error for a record for which `get_document` fails."""
+    expected = f'a JSON object with a string under "{column}"' if column else "a JSON string"
+    return ValueError(f"{location}, is not {expected}. Fix or remove it.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,15 +234,15 @@ class JsonLinesChunk(_LineChunk):
 
     def read_records(self) -> list[str | None]:
         start, content = self._read_lines()
-        column = columns.DEFAULT_TEXT_COLUMN if self.converted_path else self.column
+        column = DEFAULT_TEXT_COLUMN if self.converted_path else self.column
         texts = []
         for line_index, line in enumerate(self._decode_content(content, start).split("\n")):
             try:
                 if line.strip():
-                    texts.append(columns.get_document(json.loads(line), column))
+                    texts.append(get_document(json.loads(line), column))
             except (ValueError, TypeError, RecursionError):
                 location = self._format_location(start, line_index)
-                raise columns.make_record_error(location, column) from None
+                raise make_record_error(location, column) from None
         return texts
 
     def _read_lines(self) -> tuple[int, bytes]:
@@ -204,10 +294,10 @@ def _split_lines(template: CorpusChunk) -> Iterator[CorpusChunk]:
 
 
 def _select_schema_column(path: Path, schema: pa.Schema, text_column: str | None) -> str:
-    types = columns.get_schema_types(schema)
-    column = columns.select_text_column(path, types, text_column)
+    types = get_schema_types(schema)
+    column = select_text_column(path, types, text_column)
     if types[column] not in ("string", "null"):
-        raise columns.make_column_error(path, types, column)
+        raise make_column_error(path, types, column)
     return column
 
 
@@ -243,10 +333,10 @@ def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
 def _open_record_file(path: Path, text_column: str | None) -> JsonLinesChunk:
     """Returns the template of a JSON, CSV or TSV file's chunks. JSON lines are read in place."""
     is_csv = files.get_file_suffix(path) in records.DELIMITERS
-    expected_column, column = text_column or columns.DEFAULT_TEXT_COLUMN, ""
+    expected_column, column = text_column or DEFAULT_TEXT_COLUMN, ""
     sample = _iterate_sample(path, expected_column)
-    if types := columns.infer_record_types(sample, has_string_cells=is_csv):
-        column = columns.select_text_column(path, types, text_column)
+    if types := infer_record_types(sample, has_string_cells=is_csv):
+        column = select_text_column(path, types, text_column)
     if not is_csv and json_reader.is_json_lines(path):
         return JsonLinesChunk(path, 0, 0, column=column)
     return _open_copy(path, column)
@@ -265,7 +355,7 @@ def _iterate_sample(path: Path, expected_column: str) -> Iterator[dict]:
             if expected_column in record:
                 return
         elif not isinstance(record, str | None):
-            raise columns.make_record_error(location, expected_column)
+            raise make_record_error(location, expected_column)
 
 
 @functools.cache
@@ -279,10 +369,10 @@ def _convert_to_jsonl(path: Path, version: tuple[int, ...], column: str) -> Path
         encoder = json.JSONEncoder(ensure_ascii=False)
         for location, record in records.read_records(path, columns=[column]):
             try:
-                text = encoder.encode(columns.get_document(record, column))
+                text = encoder.encode(get_document(record, column))
             except TypeError:
-                raise columns.make_record_error(location, column) from None
+                raise make_record_error(location, column) from None
             if len(text.encode(errors="replace")) > files.MAX_RECORD_BYTES:
                 raise json_reader.make_length_error(location)
-            file.write(f'{{"{columns.DEFAULT_TEXT_COLUMN}": {text}}}\n')
+            file.write(f'{{"{DEFAULT_TEXT_COLUMN}": {text}}}\n')
     return converted_path

@@ -16,8 +16,7 @@ from keras_nanochat.data.discovery.splits import (
 )
 from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks import tasks
-from keras_nanochat.tokenizer.chat_template import Turn
-from keras_nanochat.tokenizer.messages import read_fields
+from keras_nanochat.tokenizer.messages import Turn, read_fields
 
 RL_TASK = "gsm8k"
 

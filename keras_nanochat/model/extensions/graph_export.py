@@ -17,8 +17,7 @@ from keras import ops
 from keras_nanochat.backends import Tensor
 from keras_nanochat.backends.verification import compute_reference_attention
 from keras_nanochat.formats.writing import ownership
-from keras_nanochat.model.ops import cast_to_float32, compute_float32_kernel
-from keras_nanochat.model.padding import INPUT_NAMES
+from keras_nanochat.model.ops import INPUT_NAMES, cast_to_float32, compute_float32_kernel
 from keras_nanochat.utils.logging import logger
 
 # The backend that each format needs, and the modules that write it.

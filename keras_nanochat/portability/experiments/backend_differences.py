@@ -12,7 +12,7 @@ def wide_dtypes(on: Runtime) -> object:
 
     Cause: JAX downcasts both to 32 bits. torch creates them, but `ops.add` downcasts them too.
     Portable: Use float32 and int32.
-    Here: model/padding.py: `reorder_ids` casts ids to int32.
+    Here: model/ops.py: `reorder_ids` casts ids to int32.
     """
     tensors = [on.ops.ones(1, "float64"), on.ops.ones(1, "int64")]
     return " ".join(on.ops.dtype(x) for x in [*tensors, *(on.ops.add(x, x) for x in tensors)])
@@ -46,7 +46,7 @@ def take_out_of_range(on: Runtime) -> object:
 
     Cause: JAX fills with NaN. On torch, Keras wraps the index around.
     Portable: Make indices that cannot be out of range, or clip them.
-    Here: model/padding.py: `compute_padding_permutation` gets its indices from a sort.
+    Here: model/ops.py: `compute_padding_permutation` gets its indices from a sort.
     """
     return on.ops.take_along_axis(on.ops.arange(4.0), on.ops.array([5]), axis=0)
 
@@ -94,7 +94,7 @@ def negative_stride(on: Runtime) -> object:
 
     Cause: torch's tensors have no negative strides.
     Portable: Use `keras.ops.flip`, or gather by an explicit order.
-    Here: model/padding.py: `reorder_ids` gathers by an explicit order.
+    Here: model/ops.py: `reorder_ids` gathers by an explicit order.
     """
     return on.ops.arange(4)[::-1]
 
@@ -117,7 +117,7 @@ def int32_overflow(on: Runtime) -> object:
 
     Cause: torch sums integers in int64. JAX stays in int32, and wraps around.
     Portable: Count tokens and bytes in Python, on the host.
-    Here: evaluation/bits_per_byte.py: `make_bpb_evaluator` counts bytes in Python.
+    Here: evaluation/likelihood.py: `make_bpb_evaluator` counts bytes in Python.
     """
     return on.ops.array([2**30] * 3, "int32").sum()
 
@@ -148,7 +148,7 @@ def keras_mask(on: Runtime) -> object:
     Cause: Keras compiles its steps on JAX, where shapes cannot depend on data. On torch it runs
         them eagerly.
     Portable: Keep the shape: `keras.ops.where(mask, x, 0)`.
-    Here: model/padding.py: `reorder_ids` masks the padding with `where`.
+    Here: model/ops.py: `reorder_ids` masks the padding with `where`.
     """
     return _run_as_layer(on, lambda x: x * x[x > 0].sum())
 

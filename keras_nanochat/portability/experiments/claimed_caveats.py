@@ -28,7 +28,7 @@ def float64(on: Runtime) -> object:
     Cause: JAX downcasts float64 to float32 unless `jax_enable_x64` is set. PyTorch/XLA preserves
         the dtype, and its support depends on the device.
     Portable: Compute in float32, and accumulate long sums on the host.
-    Here: evaluation/bits_per_byte.py: `make_bpb_evaluator` sums the batch losses in Python.
+    Here: evaluation/likelihood.py: `make_bpb_evaluator` sums the batch losses in Python.
     """
     return on.make_tensor(np.array([1 + 1e-10])) - 1
 

@@ -36,14 +36,14 @@ def splash_attention(on: Runtime) -> object:
     Cause: Splash is JAX's kernel for TPUs. It computes the same attention, and skips the blocks
         outside the window. On other platforms, it runs in Pallas's interpreter.
     Portable: Scale the queries yourself, and pad length and head size to multiples of 128.
-    Here: backends/jax/splash.py: `compute_splash_attention` pads the inputs and builds the mask.
+    Here: backends/jax/attention.py: `compute_splash_attention` pads the inputs and builds the mask.
     """
     query, key, value = (on.generate_tensor(1, 128, 1, 128) for _ in range(3))
     if on.jax:
-        from keras_nanochat.backends.jax import devices, splash
+        from keras_nanochat.backends.jax import attention, devices
 
         with devices.override_platform("tpu", interpret=on.record_emulation()):
-            attend = on.jit(lambda q, k, v: splash.compute_splash_attention(q, k, v, 32))
+            attend = on.jit(lambda q, k, v: attention.compute_splash_attention(q, k, v, 32))
             return attend(query / 8, key, value)
     distance = np.subtract.outer(np.arange(128), np.arange(128))
     mask = on.make_tensor((distance >= 0) & (distance <= 32))
