@@ -1,1 +1,0 @@
-"""Converts a PyTorch module to a Keras model on JAX."""
