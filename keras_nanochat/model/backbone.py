@@ -15,10 +15,17 @@ from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.distribution.mesh import build_layout_map
 from keras_nanochat.formats import keras_preset, resolve
 from keras_nanochat.formats.writing import saving
-from keras_nanochat.model import base, extensions, kv_cache, ops
+from keras_nanochat.model import base, kv_cache, ops
 from keras_nanochat.model.attention import NanochatRotary
 from keras_nanochat.model.boundary_layers import NanochatEntry, NanochatExit
 from keras_nanochat.model.decoder import NanochatDecoder
+from keras_nanochat.model.extensions import (
+    graph_export,
+    lora,
+    quantization,
+    serialization,
+    subclasses,
+)
 from keras_nanochat.model.kv_cache import KVCache, KVCacheWriter
 from keras_nanochat.model.ops import INPUT_NAMES, Linear
 
@@ -143,9 +150,9 @@ class NanochatBackbone(base.BaseBackbone):
         super().__init__(inputs=inputs, outputs=outputs, dtype=dtype, **kwargs)
         self.__dict__.update(dataclasses.asdict(config))
         if type(self) is not NanochatBackbone:
-            extensions.subclasses.check_custom_layers(self)
-            extensions.subclasses.check_position_mixing(self)
-            self.architecture = extensions.subclasses.measure_architecture(self)
+            subclasses.check_custom_layers(self)
+            subclasses.check_position_mixing(self)
+            self.architecture = subclasses.measure_architecture(self)
 
     def _find_documents(self, token_ids: Tensor) -> tuple[Tensor, Tensor]:
         """Returns whether each token starts a document, and its document's id, or two Nones."""
@@ -249,26 +256,24 @@ class NanochatBackbone(base.BaseBackbone):
         return build_layout_map(device_mesh, *axis_names, fully_sharded)
 
     # These functions take the backbone, or its class, as their first argument.
-    from_source: Any = classmethod(extensions.serialization.load_backbone)
-    save_to_preset = extensions.serialization.save_to_preset
-    quantize = extensions.quantization.quantize_backbone
-    enable_lora = extensions.lora.enable_lora
-    save_lora_weights = extensions.lora.save_lora_weights
-    load_lora_weights = extensions.lora.load_lora_weights
+    from_source: Any = classmethod(serialization.load_backbone)
+    save_to_preset = serialization.save_to_preset
+    quantize = quantization.quantize_backbone
+    enable_lora = lora.enable_lora
+    save_lora_weights = lora.save_lora_weights
+    load_lora_weights = lora.load_lora_weights
     make_predict_function = base.make_predict_function
-    export = extensions.graph_export.export_graph
+    export = graph_export.export_graph
     save = saving.save_model
     save_weights = saving.save_weights
 
     def get_config(self) -> dict[str, Any]:
-        return extensions.serialization.extend_config(self, super().get_config())
+        return serialization.extend_config(self, super().get_config())
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         keras_preset.check_format_version(config.get("format_version", 1))
-        arguments = {
-            k: v for k, v in config.items() if k not in extensions.serialization.STATE_KEYS
-        }
+        arguments = {k: v for k, v in config.items() if k not in serialization.STATE_KEYS}
         backbone = super().from_config(arguments)
-        extensions.serialization.restore_layer_modes(backbone, config)
+        serialization.restore_layer_modes(backbone, config)
         return backbone
