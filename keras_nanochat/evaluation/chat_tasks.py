@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from keras_nanochat.causal_lm import NanochatCausalLM
-from keras_nanochat.data.tasks import tasks
+from keras_nanochat.data.tasks import gsm8k
 from keras_nanochat.data.tasks.tasks import find_task_files, load_task
 from keras_nanochat.evaluation import results
 from keras_nanochat.evaluation.likelihood import ScoringRequest, score_continuations
@@ -75,7 +75,7 @@ def check_execution_support() -> None:
 
 def grade_gsm8k(problem: Mapping[str, Any], reply: str) -> bool:
     """Returns whether `reply` and the reference answer have the same number after `####`."""
-    return tasks.match_answers(reply, problem["answer"])
+    return gsm8k.match_answers(reply, problem["answer"])
 
 
 def grade_humaneval(problem: Mapping[str, Any], reply: str) -> bool:

@@ -1,12 +1,11 @@
-"""Running the model over a KV cache: the compiled prefill and decode calls."""
+"""The model's layers as a few compiled functions over a KV cache."""
 
 import functools
 import itertools
 import math
-import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 import numpy as np
@@ -15,20 +14,17 @@ from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
 from keras_nanochat.generation import decode_step, logprobs, sampling
-from keras_nanochat.generation.shape_policy import ShapePolicy
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.extensions import quantization
-from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache, compute_min_prefix_length
+from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache
 from keras_nanochat.model.ops import Linear, get_stored_kernel
 
 type Weights = tuple[dict[str, Tensor], dict[str, Tensor]]  # packed kernels, and other weights
 type TokenSequences = Sequence[Sequence[int]]
 SHORT_CHUNK_SIZE = 16  # tokens in one call, where a prefill chunk would be mostly padding
 _LOCK = threading.RLock()  # Tracing is not thread-safe.
-MAX_CPU_BYTES, MAX_DEVICE_FRACTION, MAX_PREFIX_COUNT = 2**30, 0.05, 64  # for all cached prefixes
-MIN_PREFIX_LENGTH = 32  # A shorter prefix saves less time than its copy takes.
 
 
 def _copy_sequence(cache: KVCache, source: KVCache, index: Tensor, origin: Tensor) -> KVCache:
@@ -248,77 +244,3 @@ def _iterate_chunks(
         positions[index] = start + np.arange(ids.shape[1]).clip(max=len(sequence))
     for start, end in itertools.pairwise(itertools.accumulate(chunk_sizes, initial=0)):
         yield ids[:, start:end].copy(), positions[:, start:end].copy()
-
-
-class CachedPrefix(NamedTuple):
-    """The first sequence of `cache` holds `token_ids`, computed with `weights`.
-
-    Attributes:
-        min_length: The shortest prefix of `token_ids` that can be continued. Ring buffers may have
-            overwritten entries that a shorter one needs.
-    """
-
-    token_ids: list[int]
-    cache: KVCache
-    weights: Weights
-    min_length: int
-
-    def compute_reusable_length(self, token_ids: list[int]) -> int:
-        """Returns how many of the first `token_ids` need no prefill."""
-        length = sum(itertools.takewhile(bool, map(operator.eq, self.token_ids, token_ids)))
-        return length if length >= max(self.min_length, MIN_PREFIX_LENGTH) else 0
-
-
-class Prefiller:
-    """Prefills one prompt on each replica, with the model's weights at its creation.
-
-    Attributes:
-        prompts: The prompts that `cache` holds, except their last tokens.
-        cache: The KV cache from which the scheduler fills its batch slots.
-    """
-
-    def __init__(self, policy: ShapePolicy) -> None:
-        self.policy, self.runner = policy, policy.runner
-        self.weights = self.runner.get_packed_weights()
-        self.prompts: list[list[int]] = []
-        self.cache: KVCache = []
-
-    def prefill_prompts(self, prompts: list[list[int]], capacity: int) -> None:
-        """Prefills `prompts`, or only the first one if it continues a cached prefix."""
-        token_ids, replica_count = prompts[0][:-1], self.policy.replica_count
-        start, min_length, cache = 0, 0, self.cache
-        if self.policy.reuses_prefixes and (prefix := self._find_prefix(token_ids)):
-            start, min_length = prefix.compute_reusable_length(token_ids), prefix.min_length
-            cache = self.runner.resize_cache(prefix.cache, [0] * replica_count, capacity)
-            prompts = prompts[:1]
-        elif self.policy.reuses_prefixes or not cache:  # A cached prefix must not be overwritten.
-            cache = self.runner.allocate_cache(replica_count, capacity)
-        suffixes = [prompt[start:-1] for prompt in prompts]
-        chunk_sizes = self.policy.plan_prefill(max(map(len, suffixes)), capacity)
-        self.cache = self.runner.prefill_chunks(self.weights, cache, suffixes, chunk_sizes, start)
-        self.prompts = prompts
-        if self.policy.reuses_prefixes:
-            self.add_prefix(token_ids, self.cache, min_length)
-
-    def add_prefix(self, token_ids: list[int], cache: KVCache, min_length: int) -> None:
-        """Keeps `cache` for later prompts, and drops the oldest prefixes beyond the limits."""
-        end = len(token_ids) + 1  # Padding is written after the last token.
-        min_length = max(
-            min_length, compute_min_prefix_length(self.runner.architecture, cache, end)
-        )
-        new_prefix = CachedPrefix(token_ids, cache, self.weights, min_length)
-        prefixes = [*self.runner.prefixes, new_prefix][-MAX_PREFIX_COUNT:]
-        device_bytes = MAX_DEVICE_FRACTION * (backends.devices.get_device_info().memory_bytes or 0)
-        max_bytes = device_bytes * backends.sharding.get_device_count() or MAX_CPU_BYTES
-        while sum(array.nbytes for prefix in prefixes for array in prefix.cache) > max_bytes:
-            del prefixes[0]
-        self.runner.prefixes = prefixes  # Threads that race can only lose a prefix.
-
-    def _find_prefix(self, token_ids: list[int]) -> CachedPrefix | None:
-        """Returns the cached prefix that holds the most of `token_ids`."""
-        prefixes = [prefix for prefix in self.runner.prefixes if prefix.weights is self.weights]
-        best = max(prefixes, key=lambda x: x.compute_reusable_length(token_ids), default=None)
-        if not (best and best.compute_reusable_length(token_ids)):
-            return None
-        # Any NaN reaches the last layer, and would spread even from a masked slot.
-        return best if self.runner.is_finite(best.cache[-1]) else None

@@ -11,7 +11,7 @@ import numpy as np
 from keras_nanochat.generation import logprobs
 from keras_nanochat.generation.decode_step import MAX_STEPS, NO_TOKEN, DecodeInputs, DecodeState
 from keras_nanochat.generation.detokenizer import ToolCallParser
-from keras_nanochat.generation.model_runner import Prefiller
+from keras_nanochat.generation.prefill import Prefiller
 from keras_nanochat.generation.sampling import SamplingParameters, Strategy, select_strategy
 from keras_nanochat.generation.shape_policy import MAX_CAPACITY, CacheShape, ShapePolicy
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache

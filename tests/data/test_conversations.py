@@ -17,7 +17,7 @@ from keras_nanochat.data.conversations.records import (
     read_conversations,
 )
 from keras_nanochat.data.packing import pack_best_fit
-from keras_nanochat.data.tasks.tasks import parse_tool_calls
+from keras_nanochat.data.tasks.gsm8k import parse_tool_calls
 from keras_nanochat.generation.chat import build_chat_prompt
 
 pytestmark = pytest.mark.one_backend

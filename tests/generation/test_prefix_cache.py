@@ -5,7 +5,7 @@ import pytest
 from helpers import build_inputs, build_tiny_lm, generate_token_ids, to_numpy
 
 import keras_nanochat as kn
-from keras_nanochat.generation import logprobs, model_runner
+from keras_nanochat.generation import logprobs, prefill
 from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.generation.scheduler import Scheduler
 from keras_nanochat.generation.shape_policy import ShapePolicy
@@ -96,11 +96,11 @@ def test_a_prefix_with_a_later_nan_is_not_reused(lm, prefill_starts):
 
 @pytest.mark.one_backend
 def test_the_oldest_prefixes_are_dropped_at_each_limit(lm, prefill_starts, monkeypatch):
-    runner, count = get_model_runner(lm), model_runner.MAX_PREFIX_COUNT + 1
-    prefiller, cache = model_runner.Prefiller(ShapePolicy(runner, 1)), runner.allocate_cache(1, 512)
+    runner, count = get_model_runner(lm), prefill.MAX_PREFIX_COUNT + 1
+    prefiller, cache = prefill.Prefiller(ShapePolicy(runner, 1)), runner.allocate_cache(1, 512)
     for index in range(count):
         prefiller.add_prefix([index], cache, 0)
     assert [prefix.token_ids[0] for prefix in runner.prefixes] == [*range(1, count)]
-    monkeypatch.setattr(model_runner, "MAX_CPU_BYTES", 2.5 * sum(array.nbytes for array in cache))
+    monkeypatch.setattr(prefill, "MAX_CPU_BYTES", 2.5 * sum(array.nbytes for array in cache))
     prefiller.add_prefix([0], cache, 0)
     assert [prefix.token_ids[0] for prefix in runner.prefixes] == [count - 1, 0]

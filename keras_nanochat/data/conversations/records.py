@@ -12,7 +12,7 @@ from keras_nanochat.data.discovery.resolve import DataSource, get_source_name, r
 from keras_nanochat.data.discovery.splits import DataSplits, find_splits
 from keras_nanochat.data.readers.json_reader import has_roles
 from keras_nanochat.data.readers.records import LocatedRecord, read_records
-from keras_nanochat.data.tasks import tasks
+from keras_nanochat.data.tasks import gsm8k
 from keras_nanochat.tokenizer.messages import (
     SYSTEM_SEPARATOR,
     Message,
@@ -222,8 +222,8 @@ def _pop_messages(fields: dict[str, object]) -> list[Message]:
     prompt += [message for text in contexts for message in _parse_prompt_or_reply(text, "user")]
     if not chosen:
         reply = _pop_first(fields, REPLY_FIELDS)
-        if isinstance(reply, str) and tasks.has_final_answer(reply):
-            reply = tasks.parse_tool_calls(reply)
+        if isinstance(reply, str) and gsm8k.has_final_answer(reply):
+            reply = gsm8k.parse_tool_calls(reply)
         chosen = _parse_prompt_or_reply(reply, "assistant")
     return history + prompt + chosen
 

@@ -11,7 +11,7 @@ import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from keras_nanochat.data.tasks.tasks import parse_tool_calls
+from keras_nanochat.data.tasks.gsm8k import parse_tool_calls
 
 OPERATIONS = {
     "+": (operator.add, "plus"),
