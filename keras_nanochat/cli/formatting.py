@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras_nanochat
-from keras_nanochat.commands.ablation.page import build_tables
+from keras_nanochat.commands.ablation.tables import build_tables
 from keras_nanochat.evaluation.results import format_result
 
 # Control characters other than tab and newline, and Unicode bidirectional overrides.

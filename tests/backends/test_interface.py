@@ -38,7 +38,9 @@ def read_parameters(path):
 @pytest.mark.one_backend
 @pytest.mark.parametrize("module", MODULES)
 def test_torch_has_the_signatures_of_jax(module):
-    sources = (path.read_text() for path in ROOT.rglob("*.py") if "backends" not in path.parts)
+    excluded = {"backends", "experiments"}  # The lab's experiments call JAX's modules directly.
+    paths = (path for path in ROOT.rglob("*.py") if not excluded & {*path.relative_to(ROOT).parts})
+    sources = (path.read_text() for path in paths)
     used_names = set(re.findall(rf"\b{module}\.(\w+)", "".join(sources)))
     jax, torch = (read_parameters(ROOT / "backends" / x / f"{module}.py") for x in ("jax", "torch"))
     names = used_names & jax.keys()

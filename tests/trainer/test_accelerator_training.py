@@ -27,6 +27,7 @@ def test_8bit_training_converges_like_bfloat16(monkeypatch):
             trained=False, dtype=None, num_layers=1, hidden_dim=128, num_query_heads=1
         )
         schedule = kn.Schedule(steps=100, warmup_steps=10, warmdown_steps=70, final_lr_frac=0)
+        schedule = schedule._replace(smear_lr=0.01)  # At 0.2, backout makes the result chaotic.
         lm.compile(kn.MuonAdamW(schedule=schedule), precision="bfloat16", matmul_dtype=matmul_dtype)
         lm.fit(generate_stories(2000), batch_size=8, steps_per_epoch=100, verbose=0)
         return lm.evaluate(generate_stories(200, seed=1), verbose=0)
