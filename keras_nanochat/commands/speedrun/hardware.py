@@ -26,7 +26,7 @@ from keras_nanochat.utils import files
 from keras_nanochat.utils.logging import logger
 
 # These guesses only select the first model to time.
-GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 7e10, 1e13
+GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 5e10, 1e13
 TIMED_STEPS, MAX_MEASUREMENTS, MEASUREMENT_FRACTION = 5, 3, 0.08
 MIN_BUDGET_TO_COMPILE = 1800  # torch.compile takes minutes, in each stage.
 MAX_FLOAT32_DEPTH = 3  # Such narrow models spend more on casts than 16-bit matmuls save.

@@ -18,7 +18,7 @@ DEPTHS = (*range(1, 8), *range(8, 66, 2))
 # model's FLOPs to the output head. Deeper models have the recipe's sizes.
 SIZE_CLASSES = {
     1: {"vocab_size": 2048, "max_seq_len": 128, "head_dim": 64},
-    2: {"vocab_size": 4096, "max_seq_len": 256, "head_dim": 64},
+    2: {"vocab_size": 4096, "max_seq_len": 256, "head_dim": 48, "aspect_ratio": 48},
     3: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 64, "aspect_ratio": 42},
     5: {"vocab_size": 8192, "max_seq_len": 512},
     7: {"vocab_size": 16384, "max_seq_len": 1024},
@@ -26,7 +26,7 @@ SIZE_CLASSES = {
 UPSTREAM_SIZES = {"vocab_size": 32768, "max_seq_len": 2048, "head_dim": 128, "aspect_ratio": 64}
 MAX_SMALL_DEPTH = 5  # Up to this depth, the context is shorter than SmolTalk's conversations.
 MIN_VOCABULARY_SIZE, MIN_OCCURRENCES = 512, 200  # of an average token in the corpus
-TARGET_STEPS, MIN_STEPS, MIN_BATCH_TOKENS = 500, 50, 2048  # The batch shrinks to reach the first.
+TARGET_STEPS, MIN_STEPS, MIN_BATCH_TOKENS = 600, 50, 2048  # The batch shrinks to reach the first.
 # Up to 4 epochs are nearly as good as new text, and later ones add less (arXiv:2305.16264).
 TARGET_EPOCHS, MAX_EPOCHS, MAX_PARAMETERS_PER_TOKEN = 4, 8, 4
 MAX_STEP_FACTOR = 3  # Pretraining may take this multiple of the planned steps if it is faster.
