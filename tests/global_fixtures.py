@@ -1,6 +1,7 @@
 """The fixtures and hooks that every test has. `conftest.py` loads them."""
 
 import os
+import sys
 
 import keras_nanochat  # noqa: F401  (first, so that keras-hub does not import TensorFlow)
 
@@ -33,6 +34,14 @@ def pytest_runtest_setup(item):
 def reset_distribution():
     yield
     keras.distribution.set_distribution(None)
+
+
+@pytest.fixture(autouse=True)
+def unhide_tensorflow():
+    """The command line's `main` hides TensorFlow from its process."""
+    yield
+    if sys.modules.get("tensorflow") is None:
+        sys.modules.pop("tensorflow", None)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from helpers import run_script
 PAGE_FAULT_SCRIPT = """
 import resource
 import torch
-from keras_nanochat.backends.torch import allocator
+from keras_nanochat.backends.torch import devices
 
 def count_page_faults():
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
@@ -18,7 +18,7 @@ def count_page_faults():
         bytearray(b"x") * 2**26
     return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-with allocator.retain_freed_memory(torch.device("cpu")):
+with devices.retain_freed_memory(torch.device("cpu")):
     inside = count_page_faults()
 print(inside, count_page_faults())
 """

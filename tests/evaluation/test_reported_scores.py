@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 from helpers import REFERENCE_DIRECTORY, build_tiny_lm, generate_stories, write_bundle, write_jsonl
 
 import keras_nanochat as kn
+from keras_nanochat.commands import evaluate as evaluate_command
 from keras_nanochat.commands.evaluate import DEFAULT_DATA, store_scores
 from keras_nanochat.config.commands.inference import EvalSettings
 from keras_nanochat.data.tasks.tasks import load_task
@@ -142,6 +144,8 @@ def test_score_of_unfinished_run_names_its_step(tmp_path, is_speedrun):
 def test_task_on_edited_data_keeps_the_stored_score(lm, tmp_path, monkeypatch):
     monkeypatch.setattr(report, "write_report", lambda directory: None)
     monkeypatch.setattr(model_loading, "load_for_inference", lambda *arguments: lm)
+    # `lm` was created without a mesh.
+    monkeypatch.setattr(evaluate_command, "use_mesh", lambda *args, **kwargs: nullcontext())
     directory = shutil.copytree(RELEASE_DIRECTORY / "pretrain_crop", tmp_path / "run")
     record = {"question": "?", "choices": {"text": ["a", "b"], "label": ["A", "B"]}}
     for answer in "ABA":

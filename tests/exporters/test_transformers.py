@@ -404,6 +404,7 @@ def test_subclass_and_int8_are_rejected(tmp_path):
 def test_card_has_scores_and_no_file_has_paths_or_samples(tmp_path, capsys):
     run = tmp_path / "secret_run"
     shutil.copytree(REFERENCE_DIRECTORY / "release_0.2.0" / "base", run / "model")
+    (run / "settings.json").write_text(json.dumps({"versions": {"keras-nanochat": "0.2.0"}}))
     write_jsonl(run / "metrics.jsonl", [{"val_bpb": 9}, {"val_bpb": 1.5, "samples": ["secret"]}])
     result = {"score": 0.25, "standard_error": 0.01, "examples": 40, "partial": True}
     (run / "scores.json").write_text(json.dumps({"mmlu": result}))

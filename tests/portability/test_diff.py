@@ -53,14 +53,14 @@ def build_output_mismatch():
 
 @pytest.fixture
 def models_path(tmp_path):
-    (tmp_path / "models.py").write_text(MODELS)
-    return tmp_path / "models.py"
+    (tmp_path / "diff_models.py").write_text(MODELS)
+    return tmp_path / "diff_models.py"
 
 
 def test_diff_reports_layer_with_output_mismatch(models_path, monkeypatch, capsys):
     monkeypatch.chdir(models_path.parent)
     with pytest.raises(SystemExit, match="1"):
-        main(["diff", "models:build_output_mismatch", "--length=8"])
+        main(["diff", "diff_models:build_output_mismatch", "--length=8"])
     lines = capsys.readouterr().out.splitlines()
     assert "is at the output of transformer_layer_1/attention: an error of 1.0e-02" in lines[-1]
     too_large = {line.split()[0]: line.endswith("too large") for line in lines if "|" in line}
@@ -119,7 +119,7 @@ def test_sketch_preserves_distances():
         ("nanochat_d4 --batch-size 0", "batch_size=0 must be at least 1"),
         ("nanochat_d4 --tolerance nan", "tolerance=nan must be at least 0"),
         (
-            "models:build_portable_model --num-layers 2",
+            "diff_models:build_portable_model --num-layers 2",
             "num_layers=2 requires model to be a preset",
         ),
     ],
@@ -135,8 +135,8 @@ def test_diff_rejects_invalid_flags(arguments, message, capsys):
     ("name", "message"),
     [
         ("absent:build_portable_model", "Module absent was not found"),
-        ("models:absent", "has no function 'absent'"),
-        ("models:return_integer", "Return a Keras 3 model"),
+        ("diff_models:absent", "has no function 'absent'"),
+        ("diff_models:return_integer", "Return a Keras 3 model"),
         ("absent", "Unknown preset"),
     ],
 )
