@@ -106,8 +106,9 @@ class NanochatExit(NanochatLayer):
         if not self.architecture.use_backout:
             return self.apply_norm(inputs, "final_norm")
         backout = cast_to_float32(self.backout_lambda) * cast_to_float32(middle)
-        x = cast_to_dtype_of(cast_to_float32(inputs) - backout, inputs)
-        return self.apply_norm(backends.matmul.materialize(x), "final_norm")
+        # Rounding the difference to 16 bits would add noise to the gradient of `backout_lambda`.
+        normalized = self.apply_norm(cast_to_float32(inputs) - backout, "final_norm")
+        return cast_to_dtype_of(normalized, inputs)
 
     def compute_output_shape(self, inputs_shape: tuple) -> tuple:
         return inputs_shape
