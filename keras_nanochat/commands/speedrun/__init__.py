@@ -54,8 +54,6 @@ QUESTIONS = ("Hello!", "What is the capital of France?", "Tell me a short story.
 GENERATED_QUESTIONS = ("Hello!", "What is 347 + 12?", "Tell me a story about a dog.")
 SAMPLE_TOKENS, REPLY_TOKENS, ARITHMETIC_QUESTION_COUNT = 48, 192, 32
 SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 50}  # the defaults of `chat`
-# During pretraining, validation reads up to this fraction as many tokens as training does.
-VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.04, 8
 # For generated conversations. They teach new skills, which takes many steps at high rates.
 GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 1.5
 MIN_FINETUNING_FRACTION = 0.75  # of its planned time, even if earlier stages used up the budget
@@ -259,8 +257,6 @@ class Speedrun:
         # A run sets time aside for saving, which the plan has estimated from the model's size.
         finish_in += get_reserved_seconds(finish_in) - self.plan.estimate_save_seconds()
         time_limit = self._get_remaining_limit()
-        validation_count = int(VALIDATION_FRACTION * self.plan.tokens / self.plan.eval_tokens)
-        validation_count = min(max(validation_count, 1), MAX_VALIDATION_COUNT)
         output_directory, scratch = self._get_run_directories(stage)
         return hardware.get_step_flags(self.settings, self.plan) | {
             "out": output_directory,
@@ -269,7 +265,7 @@ class Speedrun:
             "time_limit": round(max(time_limit, 0), 1) if math.isfinite(time_limit) else None,
             "save_interval": self.settings.save_interval,
             "seed": self.settings.seed,
-            "eval_every": max(self.plan.steps // validation_count, 1),
+            "eval_every": self.plan.eval_every,
             "eval_tokens": self.plan.eval_tokens,
             "sample_every": -1,
         }

@@ -37,6 +37,8 @@ FINETUNING_FRACTION, SMALL_FINETUNING_FRACTION = 0.2, 0.05
 MAX_LOADING_FRACTION = 1 / 3  # of fine-tuning's time, for tokenizing a subset of SmolTalk
 FULL_TASKS_MIN_SECONDS = 3600
 MIN_EVAL_TOKENS, MAX_EVAL_TOKENS = 49_152, 2**22
+# During pretraining, validation reads up to this fraction as many tokens as training does.
+VALIDATION_FRACTION, MAX_VALIDATION_COUNT = 0.04, 8
 # Learning to keep to a topic takes GENERATED_TOKENS. They get this fraction of the tokens that
 # the budget allows beyond MIN_PRETRAINING_TOKENS, which a model needs to write words.
 GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1.6e6, 0.4, 3e6
@@ -102,6 +104,7 @@ class SpeedrunPlan:
     conversations: int  # to generate, or to take from SmolTalk
     chat_epochs: int
     eval_tokens: int
+    eval_every: int
     tasks: list[str]
     max_per_task: int
     model_bytes: int
@@ -268,6 +271,9 @@ def _plan_depth(
     min_batch_tokens = max(MIN_BATCH_TOKENS, architecture.max_sequence_length * speed.device_count)
     batch_tokens = max(batch_tokens, min_batch_tokens)
     max_tokens = min(MAX_STEP_FACTOR * tokens, MAX_EPOCHS * corpus_tokens)
+    eval_tokens = min(max(round(tokens / 100), MIN_EVAL_TOKENS), MAX_EVAL_TOKENS)
+    validation_count = int(VALIDATION_FRACTION * tokens / eval_tokens)
+    validation_count = min(max(validation_count, 1), MAX_VALIDATION_COUNT)
     corpus_source, shards = "user", 0
     if sizes.corpus_tokens is None:
         corpus_source = "tinystories" if is_small else "climbmix"
@@ -289,7 +295,8 @@ def _plan_depth(
         chat_source=chat_source,
         conversations=conversations,
         chat_epochs=1 if chat_source == "mixture" else MAX_CHAT_EPOCHS,
-        eval_tokens=min(max(round(tokens / 100), MIN_EVAL_TOKENS), MAX_EVAL_TOKENS),
+        eval_tokens=eval_tokens,
+        eval_every=max(int(tokens // batch_tokens) // validation_count, 1),
         tasks=tasks,
         max_per_task=max(round(task_seconds * tokens_per_second / TASK_TOKENS_PER_EXAMPLE), 16),
         model_bytes=model_bytes,

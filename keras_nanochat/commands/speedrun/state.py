@@ -136,6 +136,7 @@ def _migrate_format_1(contents: dict[str, Any]) -> None:
     if identity["chat_data"] != DEFAULT_CHAT_DATA:
         chat_source, identity["chat_data"] = "user", UNCOMPARED_DATA
     plan |= {"recipe": "upstream", "aspect_ratio": 64, "chat_source": chat_source}
+    plan["eval_every"] = max(plan["steps"] // 8, 1)
     plan["corpus_source"] = "climbmix" if plan["shards"] else "user"
 
 
