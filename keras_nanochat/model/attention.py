@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 from keras.layers import Dense
 
-from keras_nanochat.backends import Tensor
+from keras_nanochat.backends import Tensor, matmul
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.model.ops import (
     Linear,
@@ -61,7 +61,7 @@ def _rotate_heads(heads: Tensor, rotary: Tensor) -> Tensor:
     cos, sin = rotary[..., None, :1, :], rotary[..., None, 1:, :]
     halves = ops.reshape(cast_to_float32(heads), (*heads.shape[:-1], 2, -1))
     signed_sin = ops.concatenate([sin, -sin], axis=-2)
-    return ops.reshape(halves * cos + ops.flip(halves, axis=-2) * signed_sin, heads.shape)
+    return ops.reshape(halves * cos + matmul.swap_halves(halves) * signed_sin, heads.shape)
 
 
 class NanochatAttention(NanochatLayer):

@@ -103,6 +103,13 @@ def compute_tanh(logits: Tensor) -> Tensor:
     return jnp.tanh(logits)
 
 
+def swap_halves(halves: Tensor) -> Tensor:
+    """Reverses axis -2, of size 2. XLA fuses a reversal on an accelerator, and not on a CPU."""
+    if get_platform() != "cpu":
+        return jnp.flip(halves, axis=-2)
+    return jnp.concatenate([halves[..., 1:, :], halves[..., :1, :]], axis=-2)
+
+
 def compute_row_mean(values: Tensor) -> Tensor:
     """Returns the mean over the last axis, in a shape that broadcasts against `values`."""
     mean = values.mean(-1, keepdims=True)

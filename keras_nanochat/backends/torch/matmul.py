@@ -32,6 +32,10 @@ def compute_tanh(logits: Tensor) -> Tensor:
     return 2 * torch.sigmoid(2 * logits) - 1
 
 
+def swap_halves(halves: Tensor) -> Tensor:
+    return halves.flip(-2)
+
+
 def compute_row_mean(values: Tensor) -> Tensor:
     return values.mean(-1, keepdim=True)
 
