@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
 import pytest
 from helpers import BACKEND, build_tiny_lm, generate_token_ids
 
@@ -72,6 +73,25 @@ def test_replayed_graphs_give_the_tokens_of_direct_calls(monkeypatch):
     expected = generate_samples()
     emulate_cuda_graphs(monkeypatch)
     assert generate_samples() == expected
+
+
+def test_a_traced_function_copies_nothing_from_the_host():
+    """The meta device stands in for a GPU, on which such a copy ends a capture with an error."""
+    constant, operand_devices = np.arange(3, dtype="float32"), set()
+
+    class DeviceRecorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operand_devices.update(x.device.type for x in args if isinstance(x, torch.Tensor))
+            return operation(*args, **kwargs or {})
+
+    def add_constant(weights, cache, inputs):
+        return inputs + torch.from_numpy(constant).to(inputs.device), cache
+
+    function, inputs = jit.jit_layers(add_constant), torch.ones(3, device="meta")
+    function(inputs, (), inputs)
+    with DeviceRecorder():
+        function(inputs, (), inputs)
+    assert operand_devices == {"meta"}
 
 
 def test_a_wrong_replay_is_reported_on_first_use(monkeypatch):

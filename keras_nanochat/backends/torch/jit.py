@@ -107,6 +107,12 @@ def _optimize_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
+def move_constants(module: torch.fx.GraphModule, device: torch.device) -> None:
+    """A traced NumPy array stays on the host, from which a CUDA graph cannot copy it."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        setattr(module, node.target, getattr(module, node.target).to(device))
+
+
 def _get_shapes(args: tuple) -> tuple:
     return tuple(getattr(x, "shape", x) for x in pytree.tree_leaves(args))
 
@@ -128,6 +134,7 @@ def _trace_for_each_shape(function: Function, build_for_gpu: Function) -> Functi
             call_with_leaves.__name__ = function.__name__
             with _TRACE_LOCK:
                 graph = _optimize_graph(compiler.trace_graph(call_with_leaves, tuple(leaves)))
+            move_constants(graph, leaves[0].device)
             is_on_gpu = supports_graphs(leaves[0])
             graphs[key] = build_for_gpu(graph, args) if is_on_gpu else graph
         return graphs[key](*leaves)
