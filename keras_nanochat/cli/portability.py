@@ -1,20 +1,25 @@
-"""The `lab`, `diff`, `check` and `port` commands. Only their subprocesses import Keras."""
+"""The `lab`, `diff`, `check`, `port` and `convert` commands."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from keras_nanochat.cli.formatting import redirect_stdout_to_stderr
 from keras_nanochat.config.commands.diagnostics import (
     CheckSettings,
+    ConvertSettings,
     DiffSettings,
     LabSettings,
     PortSettings,
 )
 from keras_nanochat.portability import diff, lab, port
 from keras_nanochat.portability.comparison import errors
+from keras_nanochat.portability.conversion import runner as conversion
 from keras_nanochat.portability.experiments import runner
 from keras_nanochat.portability.source import checker
+from keras_nanochat.utils.imports import prepare_process
 from keras_nanochat.utils.logging import logger
 
 
@@ -60,6 +65,16 @@ def _run_port(as_json: bool, **flags: Any) -> int:
     return int(not results["ok"])
 
 
+def _run_convert(as_json: bool, **flags: Any) -> int:
+    os.environ["KERAS_BACKEND"] = "jax"
+    with redirect_stdout_to_stderr():
+        prepare_process(import_keras=True)
+        results = conversion.convert_function(**flags)
+    summary = f"The step lowers for a TPU, with {results['splash_kernels']} Splash kernels."
+    print(json.dumps(results) if as_json else f"{conversion.format_report(results)}\n{summary}")
+    return 0
+
+
 def _run_check(as_json: bool, path: Path) -> int:
     files = checker.find_source_files(path.expanduser())
     findings, read_errors = checker.scan_files(files)
@@ -78,4 +93,5 @@ COMMANDS: dict[str, tuple[type, Callable[..., int]]] = {
     "diff": (DiffSettings, _run_diff),
     "check": (CheckSettings, _run_check),
     "port": (PortSettings, _run_port),
+    "convert": (ConvertSettings, _run_convert),
 }

@@ -28,6 +28,16 @@ from keras_nanochat.utils.logging import logger
 ADAM_EPSILON = 1e-10
 
 
+def _is_transposed(kernel: keras.Variable) -> bool:
+    """Returns whether `kernel` is `[out, in]`, as the weights of a converted PyTorch module are."""
+    return kernel.ndim == 2 and getattr(kernel, "is_transposed", False)
+
+
+def _compute_transposed(momenta: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
+    directions, variances = muon.compute_direction(momenta.mT, variances.mT)
+    return directions.mT, variances.mT
+
+
 @keras.saving.register_keras_serializable(package="keras_nanochat")
 class MuonAdamW(keras.optimizers.Optimizer):
     """Muon for the transformer layers' kernels, and AdamW for embeddings, the head and scalars.
@@ -156,7 +166,8 @@ class MuonAdamW(keras.optimizers.Optimizer):
             layout = backends.sharding.get_state_layout(variable)
             options: dict[str, object] = {"shape": variable.shape, "layout": layout}
             if group.algorithm == "muon":
-                options = {"shape": muon.get_variance_shape(variable.shape)}
+                order = -1 if _is_transposed(variable) else 1
+                options = {"shape": muon.get_variance_shape(variable.shape[::order])[::order]}
             moment = self.add_variable(variable.shape, layout=layout, name=f"{name}_momentum")
             self._first_moments.append(moment)
             self._second_moments.append(self.add_variable(**options, name=f"{name}_variance"))
@@ -251,12 +262,12 @@ class MuonAdamW(keras.optimizers.Optimizer):
             nesterov.append(ops.cast(gradient + momentum * (mean - gradient), self.matmul_dtype))
         second_moments = [self._get_moments(kernel)[1] for kernel in kernels]
         stacks = ops.stack(nesterov), ops.stack([moment.value for moment in second_moments])
-        input_dim, output_dim = kernels[0].shape[-2:]
+        compute_direction, (input_dim, output_dim) = muon.compute_direction, kernels[0].shape[-2:]
+        if _is_transposed(kernels[0]):
+            compute_direction, input_dim, output_dim = _compute_transposed, output_dim, input_dim
         # Each expert of a stacked kernel is a matrix of its own.
         matrices, variances = (ops.reshape(x, (-1, *x.shape[-2:])) for x in stacks)
-        results = backends.sharding.map_matrices(
-            muon.compute_direction, matrices, variances, kernels[0]
-        )
+        results = backends.sharding.map_matrices(compute_direction, matrices, variances, kernels[0])
         directions, variances = map(ops.reshape, results, (x.shape for x in stacks))
         learning_rate = learning_rate * max(1.0, output_dim / input_dim) ** 0.5
         for index, (kernel, second) in enumerate(zip(kernels, second_moments, strict=True)):

@@ -4,9 +4,19 @@ Importing this package requires only NumPy, because the lab's PyTorch/XLA worker
 """
 
 from keras_nanochat.portability.comparison.runner import assert_same, diff
+from keras_nanochat.portability.conversion.runner import convert
 from keras_nanochat.portability.experiments.runner import lab
 from keras_nanochat.portability.guard import RecompileError, no_recompiles
 from keras_nanochat.portability.source.checker import check
 from keras_nanochat.portability.tracing.runner import port
 
-__all__ = ["RecompileError", "assert_same", "check", "diff", "lab", "no_recompiles", "port"]
+__all__ = [
+    "RecompileError",
+    "assert_same",
+    "check",
+    "convert",
+    "diff",
+    "lab",
+    "no_recompiles",
+    "port",
+]

@@ -192,13 +192,7 @@ def build_fit_fingerprint(
     """Returns the fingerprint of a call of `fit`, which may continue the run `saved`."""
     optimizer_config = {"update_options": None, "parameter_groups": None}
     optimizer_config |= lm.optimizer.get_config()
-    objective, is_repeated = lm.trainer_state.objective, is_trained_by(lm, saved)
-    known_keys = (*ARCHITECTURE_FIELDS, *serialization.STATE_KEYS, *serialization.KERAS_KEYS)
-    arguments = {k: v for k, v in lm.backbone.get_config().items() if k not in known_keys}
-    arguments_json = json.dumps(
-        arguments, default=lambda x: getattr(x, "__name__", type(x).__name__)
-    )
-    return {
+    common = {
         VERSION_KEY: saved.get(VERSION_KEY, VERSION),
         **{f"optimizer {name}": x for name, x in optimizer_config.items() if name != "name"},
         "optimizer": type(lm.optimizer).__name__,
@@ -206,6 +200,16 @@ def build_fit_fingerprint(
         "trainable weights": len(lm.trainable_weights),
         "updates": steps,
         "tokenizer identity": lm.preprocessor and compute_tokenizer_hash(lm.tokenizer),
+    }
+    if not isinstance(lm, NanochatCausalLM):  # a model from `convert`
+        return common | lm.get_resume_config() | dict(dataset.get_resume_config())
+    objective, is_repeated = lm.trainer_state.objective, is_trained_by(lm, saved)
+    known_keys = (*ARCHITECTURE_FIELDS, *serialization.STATE_KEYS, *serialization.KERAS_KEYS)
+    arguments = {k: v for k, v in lm.backbone.get_config().items() if k not in known_keys}
+    arguments_json = json.dumps(
+        arguments, default=lambda x: getattr(x, "__name__", type(x).__name__)
+    )
+    return common | {
         **dataclasses.asdict(lm.backbone.architecture),
         **dataclasses.asdict(lm.recipe),
         "precision": lm.planner.select_dtype()[0],

@@ -123,3 +123,17 @@ class PortSettings:
     function: Positional[str]
     tolerance: float | None = None
     gradient_tolerance: float | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvertSettings(PortSettings):
+    """Convert a PyTorch model to Keras on JAX, verify it, and lower its training step for a TPU.
+
+    Attributes:
+        function: As for `port`: it returns a torch.nn.Module and a list of batches.
+        tolerance: For outputs (default: 1e-4, or 0.05 with 16-bit weights).
+        gradient_tolerance: For gradients (default: 1e-3 or 0.2).
+        out: A new directory for the weights and a training script.
+    """
+
+    out: Path | None = None

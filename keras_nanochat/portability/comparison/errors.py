@@ -60,22 +60,24 @@ def compute_sketch(values: np.ndarray) -> Sketch:
     return values.shape, sketch
 
 
-def compare_records(first: dict, second: dict, tolerances: Tolerances) -> dict[str, Any]:
+def compare_records(
+    first: dict, second: dict, tolerances: Tolerances, min_fraction: float = NEGLIGIBLE_FRACTION
+) -> dict[str, Any]:
     """Returns the errors of all outputs, gradients and steps, and the first divergence."""
     outputs, gradients = [], []
     for name, sketch in first["outputs"].items():
         # A layer that only one side recorded is covered by its parent layer.
         if name in second["outputs"]:
-            error = _compute_relative_error(sketch, second["outputs"][name])
+            error = compute_relative_error(sketch, second["outputs"][name])
             outputs.append(_build_row(name, error, tolerances.outputs))
     norms = {name: _compute_norm(value) for name, value in first["gradients"].items()}
     median_norm = float(np.median(list(norms.values()))) if norms else 0.0
     floors = {
-        name: median_norm * (1 if norm < ROUNDING_FRACTION * median_norm else NEGLIGIBLE_FRACTION)
+        name: median_norm * (1 if norm < ROUNDING_FRACTION * median_norm else min_fraction)
         for name, norm in norms.items()
     }
     for name, sketch in first["gradients"].items():
-        error = _compute_relative_error(sketch, second["gradients"][name], floors[name])
+        error = compute_relative_error(sketch, second["gradients"][name], floors[name])
         gradients.append(_build_row(name, error, tolerances.gradients))
     active_names = [name for name, norm in norms.items() if not norm < floors[name]]
     steps = _compare_steps(first["steps"], second["steps"], active_names, tolerances)
@@ -96,12 +98,12 @@ def _compare_steps(
     rows = []
     scales = {name: MIN_UPDATE_FRACTION * first[0]["norms"][name] for name in names}
     for step, (a, b) in enumerate(zip(first, second, strict=True), 1):
-        loss_error = _compute_relative_error(a["loss"], b["loss"], _compute_norm(first[0]["loss"]))
+        loss_error = compute_relative_error(a["loss"], b["loss"], _compute_norm(first[0]["loss"]))
         update_errors = {}
         for name in names:
             update = a["weights"][name]
             scales[name] = max(scales[name], _compute_norm(update))
-            update_errors[name] = _compute_relative_error(update, b["weights"][name], scales[name])
+            update_errors[name] = compute_relative_error(update, b["weights"][name], scales[name])
         worst = max(update_errors, key=update_errors.__getitem__)
         rows.append(_build_row(f"step {step}: loss", loss_error, tolerances.outputs))
         rows.append(_build_row(f"step {step}: {worst}", update_errors[worst], tolerances.steps))
@@ -112,7 +114,7 @@ def _compute_norm(sketch: Sketch) -> float:
     return float(np.linalg.norm(sketch[1]))
 
 
-def _compute_relative_error(first: Sketch, second: Sketch, floor: float = 0.0) -> float:
+def compute_relative_error(first: Sketch, second: Sketch, floor: float = 0.0) -> float:
     """Returns infinity if the shapes differ or either side contains NaN."""
     if tuple(first[0]) != tuple(second[0]):
         return math.inf

@@ -136,12 +136,35 @@ def _compute_loss(result: object) -> torch.Tensor | None:
     return sum(terms[1:], terms[0]) if terms else None
 
 
+def call_module(module: torch.nn.Module, batch: Any) -> Any:
+    """Calls `module` with a tensor, a tuple of arguments or a dictionary of keyword arguments."""
+    if isinstance(batch, dict):
+        return module(**batch)
+    return module(*batch) if isinstance(batch, tuple | list) else module(batch)
+
+
 def _call_model(model: torch.nn.Module, batch: Any, copy_tensor: Callable) -> Callable[[], object]:
     """Copies `batch`, and returns a function that calls `model` on the copy."""
     batch = pytree.tree_map_only(torch.Tensor, copy_tensor, batch)
-    if isinstance(batch, dict):
-        return lambda: model(**batch)
-    return lambda: model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    return functools.partial(call_module, model, batch)
+
+
+def call_user_function(function: Callable[[], object]) -> tuple[torch.nn.Module, list]:
+    """Returns the module and the batches that `function` builds from fixed seeds."""
+    _set_seeds()
+    match function():
+        case (torch.nn.Module() as model, list(batches)) if batches:
+            if all(isinstance(x, torch.Tensor | tuple | list | dict) for x in batches):
+                return model, batches
+            found = "a batch that is not a tensor, a tuple or a dictionary"
+        case (*parts,):
+            found = f"({', '.join(type(part).__name__ for part in parts)})"
+        case other:
+            found = f"a {type(other).__name__}"
+    raise ContractError(
+        f"the function returned {found}. Return `(module, [batch, ...])`, with at least one "
+        "batch. Each is a tensor, a tuple of arguments or a dictionary of keyword arguments."
+    )
 
 
 class PortRun:
@@ -164,29 +187,13 @@ class PortRun:
 
         hooks = torch.nn.modules.module
         with hooks.register_module_parameter_registration_hook(record_registration):
-            self.reference, self.batches = self._call_function()
+            self.reference, self.batches = call_user_function(self.function)
         self.locator.add_model(self.reference)
         step_count = max(MIN_STEPS, len(self.batches))
         self.step_batches = [self.batches[i % len(self.batches)] for i in range(step_count)]
 
-    def _call_function(self) -> tuple[torch.nn.Module, list]:
-        _set_seeds()
-        match self.function():
-            case (torch.nn.Module() as model, list(batches)) if batches:
-                if all(isinstance(x, torch.Tensor | tuple | list | dict) for x in batches):
-                    return model, batches
-                found = "a batch that is not a tensor, a tuple or a dictionary"
-            case (*parts,):
-                found = f"({', '.join(type(part).__name__ for part in parts)})"
-            case other:
-                found = f"a {type(other).__name__}"
-        raise ContractError(
-            f"the function returned {found}. Return `(module, [batch, ...])`, with at least one "
-            "batch. Each is a tensor, a tuple of arguments or a dictionary of keyword arguments."
-        )
-
     def _build_model(self) -> torch.nn.Module:
-        model = self._call_function()[0]
+        model = call_user_function(self.function)[0]
         model.load_state_dict(self.reference.state_dict())
         _set_seeds()
         return model

@@ -1,0 +1,1 @@
+"""Converts a PyTorch module to a Keras model on JAX."""
