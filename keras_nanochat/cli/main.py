@@ -1,11 +1,10 @@
 """The `keras-nanochat` entry point: argument parsing, dispatch and exit statuses."""
 
-import dataclasses
 import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import tyro
 
@@ -50,9 +49,7 @@ COMMANDS: dict[str, tuple[type, Callable[..., int]]] = {
     "bench": (BenchSettings, functools.partial(print_result, "bench")),
     **portability.COMMANDS,
 }
-COMMON_FLAGS = {"json": "Print the result as JSON.", "debug": "Print the traceback of an error."}
-IMPORT_FILE_HELP = "A Python file to import first, which defines the model's custom classes."
-MODEL_COMMANDS = ("pretrain", "sft", "rl", "eval", "chat", "serve")  # These take that flag.
+MODEL_COMMANDS = ("pretrain", "sft", "rl", "eval", "chat", "serve")  # These take --import-file.
 UNSUPPORTED_FLAGS = {
     "--fp8-recipe": "--fp8 always uses one scale per tensor (tensorwise)",
     "--device-type": "JAX_PLATFORMS or KERAS_TORCH_DEVICE selects the device",
@@ -75,28 +72,29 @@ def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any],
     for flag in (argument.split("=")[0] for argument in arguments):
         if reason := UNSUPPORTED_FLAGS.get(flag):
             raise ValueError(f"Upstream's {flag} is not supported: {reason}. Remove the flag.")
-    settings_class = COMMANDS[command][0]
-    fields: list[tuple[str, Any, object]] = [
-        (k, Annotated[bool, tyro.conf.arg(help=v)], False) for k, v in COMMON_FLAGS.items()
-    ]
-    if command in MODEL_COMMANDS:
-        import_file_type = Annotated[str | None, tyro.conf.arg(help=IMPORT_FILE_HELP)]
-        fields.append(("import_file", import_file_type, None))
-    # `main` checks the values instead, because tyro would reformat the error messages.
-    namespace = {"__post_init__": lambda self: None}
-    flags_class = dataclasses.make_dataclass(
-        "Flags", fields, bases=(settings_class,), frozen=True, kw_only=True, namespace=namespace
-    )
-    flags: object = tyro.cli(
-        flags_class,
+    settings_class: Any = COMMANDS[command][0]
+
+    class Flags(settings_class):
+        json: bool = False  # Print the result as JSON.
+        debug: bool = False  # Print the traceback of an error.
+
+        def __post_init__(self) -> None:
+            """`main` checks the values instead, because tyro would reformat the error messages."""
+
+    class ModelFlags(Flags):
+        # A Python file to import first, which defines the model's custom classes.
+        import_file: str | None = None
+
+    flags = tyro.cli(
+        ModelFlags if command in MODEL_COMMANDS else Flags,
         args=arguments,
         prog=f"keras-nanochat {command}",
-        description=(settings_class.__doc__ or "").split("Attributes:")[0].strip(),
+        description=settings_class.__doc__.split("Attributes:")[0].strip(),
     )
-    keywords = {k: v for k, v in vars(flags).items() if k not in COMMON_FLAGS}
+    keywords = {k: v for k, v in vars(flags).items() if k not in ("json", "debug")}
     if keywords.get("import_file") is None:
         keywords.pop("import_file", None)
-    return keywords, vars(flags)["json"]
+    return keywords, flags.json
 
 
 def main(arguments: list[str] | None = None) -> None:

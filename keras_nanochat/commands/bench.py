@@ -19,7 +19,7 @@ from keras_nanochat.distribution.estimates import compute_mfu
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.utils.imports import get_versions
-from keras_nanochat.utils.integers import check_range, round_up
+from keras_nanochat.utils.integers import round_up
 from keras_nanochat.utils.logging import logger
 
 WARMUP_STEPS = 2  # not timed, because they compile
@@ -48,7 +48,6 @@ def bench(**flags: Any) -> dict[str, Any]:
         defaults = CPU_FLAGS if device.platform == "cpu" else {"depth": 12}
         flags = {**defaults, **{name: x for name, x in flags.items() if x is not None}}
     settings = BenchSettings(**flags)
-    check_range("num_iterations", settings.num_iterations, 1)
     report = _tune_settings(settings) if settings.tune else _measure_throughput(settings)
     if settings.profile:  # Profiling slows the steps, so the profiled run is not the timed one.
         profiled = dataclasses.replace(settings, **report.get("best_settings", {}))

@@ -42,7 +42,6 @@ def open_run(
 
     `time_limit` and `finish_in` count from `start_time`, a value of `time.monotonic`.
     """
-    settings.check_run_flags()
     model = getattr(settings, "model", None)
     source = model and layout.find_run_directory(model)
     if source and source.resolve() == settings.out.resolve():

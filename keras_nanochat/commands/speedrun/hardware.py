@@ -1,6 +1,7 @@
 """Measuring the machine for a speedrun: its training speed and its free disk space."""
 
 import collections
+import dataclasses
 import gc
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ from keras_nanochat.commands.speedrun.plan import (
     build_plan,
     estimate_output_bytes,
 )
+from keras_nanochat.config.commands.run import StepSettings, select_fields
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.distribution.estimates import get_peak_flops
@@ -37,7 +39,8 @@ def get_step_flags(settings: SpeedrunSettings, plan: SpeedrunPlan) -> dict[str, 
     device = backends.devices.get_device_info()
     can_compile = device.can_compile or device.platform == "cpu"
     is_eager = settings.budget_seconds < MIN_BUDGET_TO_COMPILE or not can_compile
-    flags = settings.get_step_flags() | {"eager": settings.eager or is_eager}
+    names = (field.name for field in dataclasses.fields(StepSettings))
+    flags = select_fields(settings, *names, "num_devices") | {"eager": settings.eager or is_eager}
     if plan.recipe == "fast" and plan.depth <= MAX_FLOAT32_DEPTH:
         flags["dtype"] = settings.dtype or "float32"
     return flags

@@ -1,18 +1,17 @@
 """The flags of `plan`, `bench`, `doctor` and the portability commands."""
 
-import dataclasses
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from tyro.conf import Positional
 
 from keras_nanochat.config.commands.pretrain import ModelSettings
+from keras_nanochat.config.commands.run import Range, Settings
 
 Backend = Literal["torch", "jax", "torch_xla"]
 Dtype = Literal["float32", "bfloat16", "float16"]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class PlanSettings(ModelSettings):
     """Estimate a run's memory, communication, disk use and duration.
 
@@ -25,7 +24,6 @@ class PlanSettings(ModelSettings):
     mfu: float = 0.24
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class BenchSettings(ModelSettings):
     """Measure training throughput and MFU on this machine, on random tokens.
 
@@ -37,18 +35,16 @@ class BenchSettings(ModelSettings):
     """
 
     depth: int | None = None  # type: ignore[assignment]
-    num_iterations: int = 5
+    num_iterations: Annotated[int, Range(1)] = 5
     tune: bool = False
     profile: bool = False
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DoctorSettings:
+class DoctorSettings(Settings):
     """Check this machine's versions, devices, attention kernel and training step."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LabSettings:
+class LabSettings(Settings):
     """Run experiments on what carries over from PyTorch to XLA, and what breaks.
 
     Attributes:
@@ -62,8 +58,7 @@ class LabSettings:
     write: Path | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DiffSettings:
+class DiffSettings(Settings):
     """Run a model on two backends, or in two precisions, and find the first layer that differs.
 
     Attributes:
@@ -92,8 +87,7 @@ class DiffSettings:
     step_tolerance: float | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CheckSettings:
+class CheckSettings(Settings):
     """Read PyTorch code, without running it, for what will break or recompile under XLA.
 
     The comment `# portability: ignore` silences a line. The exit status is 1 if there are
@@ -106,8 +100,7 @@ class CheckSettings:
     path: Positional[Path]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PortSettings:
+class PortSettings(Settings):
     """Run a PyTorch model as XLA would, and locate what stalls, recompiles or differs.
 
     It uses PyTorch/XLA where that is installed, and otherwise emulates XLA on the CPU. The exit
@@ -125,7 +118,6 @@ class PortSettings:
     gradient_tolerance: float | None = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ConvertSettings(PortSettings):
     """Convert a PyTorch model to Keras on JAX, verify it, and lower its training step for a TPU.
 

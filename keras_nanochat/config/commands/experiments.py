@@ -15,6 +15,7 @@ import tyro
 from tyro.conf import Positional
 
 from keras_nanochat.config.commands.pretrain import PretrainSettings
+from keras_nanochat.config.commands.run import Settings
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 
@@ -27,8 +28,7 @@ FLAG_TYPES = typing.get_type_hints(PretrainSettings)
 SWEEP_WIDE_FLAGS = ("out", "seed", "time_limit", "resume_from", "scratch")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CompareSettings:
+class CompareSettings(Settings):
     """Compare runs: their settings, final metrics with standard errors, and curves.
 
     Attributes:
@@ -46,7 +46,6 @@ class CompareSettings:
             raise ValueError("Pass at least one run or sweep directory to compare.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SweepSettings(PretrainSettings):
     """Pretrain a grid of flags and seeds, and compare the runs. Rerunning the command resumes.
 

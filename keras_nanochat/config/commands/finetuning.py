@@ -1,18 +1,16 @@
 """The flags of `sft` and `rl`."""
 
-import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 from tyro.conf import Positional
 
-from keras_nanochat.config.commands.run import RunSettings, check_field_ranges, select_fields
+from keras_nanochat.config.commands.run import Range, RunSettings, select_fields
 from keras_nanochat.config.recipe import FINETUNING_LR_FRAC
 
 LEARNING_RATE_FLAGS = ("embedding_lr", "unembedding_lr", "matrix_lr")
 SCHEDULE_FLAGS = ("warmup_ratio", "warmdown_ratio", "final_lr_frac")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class FinetuningSettings(RunSettings):
     """Flags that `sft` and `rl` share.
 
@@ -26,15 +24,9 @@ class FinetuningSettings(RunSettings):
 
     model: Positional[str]
     model_step: int | None = None
-    num_epochs: int = 1
-    num_iterations: int = -1
+    num_epochs: Annotated[int, Range(1)] = 1
+    num_iterations: Annotated[int, Range(1, unset=-1)] = -1
     skip_invalid: bool = False
-
-    def __post_init__(self) -> None:
-        check_field_ranges(self, ["num_epochs"], 1)
-        check_field_ranges(self, ["seed", *LEARNING_RATE_FLAGS, "init_lr_frac"], 0)
-        if self.num_iterations != -1:
-            check_field_ranges(self, ["num_iterations"], 1)
 
     def compute_total_steps(self, steps_per_epoch: int) -> int:
         """Returns `num_iterations` if it is set, or else the steps in `num_epochs` epochs."""
@@ -50,7 +42,6 @@ class FinetuningSettings(RunSettings):
         return select_fields(self, *names, *LEARNING_RATE_FLAGS)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SFTSettings(FinetuningSettings):
     """Fine-tune a model on conversations. Rerunning the command resumes a stopped run.
 
@@ -84,19 +75,19 @@ class SFTSettings(FinetuningSettings):
     data: str | None = None
     val_data: str | None = None
     task_data: str | None = None
-    mmlu_epochs: int = 3
-    gsm8k_epochs: int = 4
-    max_seq_len: int | None = None
-    total_batch_size: int | None = None
-    embedding_lr: float | None = None
-    unembedding_lr: float | None = None
-    matrix_lr: float | None = None
-    init_lr_frac: float = FINETUNING_LR_FRAC
-    warmup_ratio: float = 0.0
-    warmdown_ratio: float = 0.5
-    final_lr_frac: float = 0.0
+    mmlu_epochs: Annotated[int, Range(0)] = 3
+    gsm8k_epochs: Annotated[int, Range(0)] = 4
+    max_seq_len: Annotated[int | None, Range(1)] = None
+    total_batch_size: Annotated[int | None, Range(1)] = None
+    embedding_lr: Annotated[float | None, Range(0)] = None
+    unembedding_lr: Annotated[float | None, Range(0)] = None
+    matrix_lr: Annotated[float | None, Range(0)] = None
+    init_lr_frac: Annotated[float, Range(0)] = FINETUNING_LR_FRAC
+    warmup_ratio: Annotated[float, Range(0, 1)] = 0.0
+    warmdown_ratio: Annotated[float, Range(0, 1)] = 0.5
+    final_lr_frac: Annotated[float, Range(0, 1)] = 0.0
     load_optimizer: int = 1
-    lora_rank: int = 0
+    lora_rank: Annotated[int, Range(0)] = 0
     eval_every: int = 200
     eval_tokens: int = 8 * 2**19
     chatcore_every: int | None = None
@@ -105,18 +96,11 @@ class SFTSettings(FinetuningSettings):
     allow_code_execution: bool = False
     sample_every: int = 200
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_field_ranges(self, ["max_seq_len", "total_batch_size"], 1)
-        check_field_ranges(self, ["mmlu_epochs", "gsm8k_epochs", "lora_rank"], 0)
-        check_field_ranges(self, SCHEDULE_FLAGS, 0, 1)
-
     def get_fingerprint(self) -> dict[str, Any]:
         names = ("max_seq_len", "total_batch_size", "load_optimizer", "lora_rank")
         return super().get_fingerprint() | select_fields(self, *names, *SCHEDULE_FLAGS)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class RLSettings(FinetuningSettings):
     """Raise a chat model's reward on GSM8K. Rerunning the command resumes a stopped run.
 
@@ -139,25 +123,22 @@ class RLSettings(FinetuningSettings):
 
     stage = "reinforcement learning"
     data: str | None = None
-    examples_per_step: int = 16
+    examples_per_step: Annotated[int, Range(1)] = 16
     num_samples: int = 16
-    max_new_tokens: int = 256
-    temperature: float = 1.0
-    top_k: int = 50
-    embedding_lr: float = 0.2
-    unembedding_lr: float = 0.004
-    matrix_lr: float = 0.02
+    max_new_tokens: Annotated[int, Range(1)] = 256
+    temperature: Annotated[float, Range(0)] = 1.0
+    top_k: Annotated[int, Range(0)] = 50
+    embedding_lr: Annotated[float, Range(0)] = 0.2
+    unembedding_lr: Annotated[float, Range(0)] = 0.004
+    matrix_lr: Annotated[float, Range(0)] = 0.02
     weight_decay: float = 0.0
-    init_lr_frac: float = 0.05
+    init_lr_frac: Annotated[float, Range(0)] = 0.05
     eval_every: int = 60
-    eval_examples: int = 400
-    eval_samples: int = 8
+    eval_examples: Annotated[int, Range(1)] = 400
+    eval_samples: Annotated[int, Range(1)] = 8
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_field_ranges(self, ["examples_per_step", "max_new_tokens"], 1)
-        check_field_ranges(self, ["eval_examples", "eval_samples"], 1)
-        check_field_ranges(self, ["temperature", "top_k"], 0)
         if self.num_samples < 2 or self.temperature == 0 or self.top_k == 1:
             raise ValueError(
                 "RL needs differing samples: num_samples >= 2, temperature > 0 and top_k != 1. "

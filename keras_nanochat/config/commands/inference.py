@@ -9,8 +9,7 @@ from typing import Annotated, Literal, get_args
 
 from tyro.conf import Positional, arg
 
-from keras_nanochat.config.commands.run import check_field_ranges
-from keras_nanochat.utils.integers import check_range
+from keras_nanochat.config.commands.run import Range, Settings
 
 ExportFormat = Literal["nanochat", "transformers", "keras"]
 _NAME = r"\w[\w.-]*"
@@ -18,8 +17,7 @@ HANDLE_PATTERN = re.compile(rf"(hf://)?{_NAME}/{_NAME}|kaggle://{_NAME}(/{_NAME}
 API_KEY_VARIABLE = "KERAS_NANOCHAT_API_KEY"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EvalSettings:
+class EvalSettings(Settings):
     """Score a model: bits per byte, CORE, or the chat tasks.
 
     Attributes:
@@ -46,28 +44,21 @@ class EvalSettings:
     tasks: str
     data: str | None = None
     text_column: str | None = None
-    max_per_task: int = -1
+    max_per_task: Annotated[int, Range(1, unset=-1)] = -1
     split: Literal["validation", "train", "all"] = "validation"
-    eval_tokens: int = 8 * 2**19
-    max_new_tokens: Annotated[int, arg(aliases=["-m"])] = 512
-    temperature: Annotated[float, arg(aliases=["-t"])] = 0.0
-    top_k: Annotated[int, arg(aliases=["-k"])] = 50
-    num_samples: Annotated[int, arg(aliases=["-n"])] = 1
-    seed: int = 0
+    eval_tokens: Annotated[int, Range(1)] = 8 * 2**19
+    max_new_tokens: Annotated[int, arg(aliases=["-m"]), Range(0)] = 512
+    temperature: Annotated[float, arg(aliases=["-t"]), Range(0)] = 0.0
+    top_k: Annotated[int, arg(aliases=["-k"]), Range(0)] = 50
+    num_samples: Annotated[int, arg(aliases=["-n"]), Range(1)] = 1
+    seed: Annotated[int, Range(0)] = 0
     allow_code_execution: bool = False
     dtype: Literal["float32", "bfloat16", "int8"] | None = None
     step: int | None = None
     model_parallel: int = 1
 
-    def __post_init__(self) -> None:
-        check_field_ranges(self, ["eval_tokens", "num_samples"], 1)
-        check_field_ranges(self, ["max_new_tokens", "temperature", "top_k", "seed"], 0)
-        if self.max_per_task != -1:
-            check_range("max_per_task", self.max_per_task, 1)
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ChatSettings:
+class ChatSettings(Settings):
     """Chat with a model. From a pipe, each line is a turn, and only replies are printed.
 
     Attributes:
@@ -93,8 +84,7 @@ class ChatSettings:
     step: Annotated[int | None, arg(aliases=["-s"])] = None
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ExportSettings:
+class ExportSettings(Settings):
     """Write a model for transformers, upstream's code or keras-hub, or upload it.
 
     Attributes:
@@ -139,8 +129,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ServeSettings:
+class ServeSettings(Settings):
     """Serve a model through an OpenAI-compatible API and a web chat.
 
     Attributes:
@@ -160,21 +149,18 @@ class ServeSettings:
 
     model: Positional[str] = "nanochat_demo"
     host: str = "127.0.0.1"
-    port: int = 8000
+    port: Annotated[int, Range(0, 65535, integer=True)] = 8000
     api_key: str | None = dataclasses.field(default=None, repr=False)
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     name: str | None = None
-    batch_size: int | None = None
-    max_queue_length: int = 256
+    batch_size: Annotated[int | None, Range(1, integer=True)] = None
+    max_queue_length: Annotated[int, Range(0, integer=True)] = 256
     dtype: Literal["float32", "bfloat16", "int8"] | None = None
     step: int | None = None
 
     def __post_init__(self) -> None:
-        check_range("port", self.port, 0, 65535, integer=True)
-        check_range("max_queue_length", self.max_queue_length, 0, integer=True)
-        if self.batch_size is not None:
-            check_range("batch_size", self.batch_size, 1, integer=True)
+        super().__post_init__()
         patterns = {
             "allowed_hosts": (r"[\w.*?-]+", "a host name without a scheme or port"),
             "allowed_origins": (

@@ -10,14 +10,13 @@ from tyro.conf import arg
 
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.config.commands import run
-from keras_nanochat.config.commands.run import RunSettings, StepSettings
+from keras_nanochat.config.commands.run import Range, RunSettings, Settings, StepSettings
 from keras_nanochat.config.recipe import Recipe, get_named_defaults
 
 CONTINUED_LR_FRAC = 0.3
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TokenizerSettings:
+class TokenizerSettings(Settings):
     """Train a tokenizer, and measure its compression on validation text.
 
     Attributes:
@@ -33,12 +32,11 @@ class TokenizerSettings:
     out: Path
     text_column: str | None = None
     vocab_size: int = 32768
-    max_chars: int = 2_000_000_000
-    doc_cap: int = 10_000
+    max_chars: Annotated[int, Range(1)] = 2_000_000_000
+    doc_cap: Annotated[int, Range(1)] = 10_000
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DownloadSettings:
+class DownloadSettings(Settings):
     """Fetch upstream's ClimbMix shards. Run it again to finish an interrupted download.
 
     Attributes:
@@ -99,11 +97,11 @@ else:
     )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelSettings(StepSettings, OptionalFlags):
     """The flags of a model. One that is None gets the named recipe's default, or else its own."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         values = {name: getattr(self, name) for name in MODEL_DEFAULTS}
         vars(self)["_given"] = {name: value for name, value in values.items() if value is not None}
         flags = MODEL_DEFAULTS | self.given_flags
@@ -139,7 +137,6 @@ class ModelSettings(StepSettings, OptionalFlags):
         return Recipe(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Recipe)})
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class PretrainSettings(RunSettings, ModelSettings):
     """Pretrain a new model, or continue one. Rerunning the command resumes a stopped run.
 
@@ -166,7 +163,7 @@ class PretrainSettings(RunSettings, ModelSettings):
     text_column: str | None = None
     model: str | None = None
     model_step: int | None = None
-    init_lr_frac: float | None = None
+    init_lr_frac: Annotated[float | None, Range(0)] = None
     tokenizer: str | None = None
     backbone: str | None = None
     packing: Literal["keep", "crop"] = "keep"
@@ -180,7 +177,6 @@ class PretrainSettings(RunSettings, ModelSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        run.check_field_ranges(self, ["init_lr_frac"], 0)
         if self.model is None and (self.model_step, self.init_lr_frac) != (None, None):
             raise ValueError("model_step and init_lr_frac need `model`, the model to continue.")
         if self.model is not None and self.tokenizer is not None:
@@ -197,8 +193,7 @@ class PretrainSettings(RunSettings, ModelSettings):
         return recipe | sizes | others | {"architecture flags": changes or None}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class DemoSettings:
+class DemoSettings(Settings):
     """Train a toy model from scratch in minutes, with no download, and chat with it.
 
     Attributes:

@@ -1,12 +1,11 @@
-"""The flags that all training commands share, and their parsing and checks."""
+"""The base class of every command's flags, and the flags that all training commands share."""
 
 import dataclasses
 import importlib.util
 import math
 import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, dataclass_transform
 
 from keras_nanochat.utils.integers import check_range
 
@@ -30,22 +29,36 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for unit, count in counts.items() if count) or "0s"
 
 
-def check_field_ranges(
-    settings: object, names: Iterable[str], minimum: float, maximum: float = math.inf
-) -> None:
-    """Checks the range of each field in `names`, unless it is None."""
-    for name, value in select_fields(settings, *names).items():
-        if value is not None:
-            check_range(name, value, minimum, maximum)
-
-
 def select_fields(settings: object, *names: str) -> dict[str, Any]:
     """Returns the fields `names` of `settings`."""
     return {name: getattr(settings, name) for name in names}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class StepSettings:
+class Range(NamedTuple):
+    """The inclusive limits of a flag, as `Annotated` metadata. None and `unset` are also valid."""
+
+    minimum: float
+    maximum: float = math.inf
+    integer: bool = False
+    unset: int | None = None
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+class Settings:
+    """A command's flags. Each subclass is a frozen dataclass, which checks its fields' `Range`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            for x in getattr(field.type, "__metadata__", ()):
+                if isinstance(x, Range) and value not in (None, x.unset):
+                    check_range(field.name, value, x.minimum, x.maximum, integer=x.integer)
+
+
+class StepSettings(Settings):
     """Flags that control how a training step is executed.
 
     Attributes:
@@ -84,49 +97,60 @@ class StepSettings:
         }
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RunSettings(StepSettings):
-    """Flags that all training commands share.
+class ResumableSettings(StepSettings):
+    """Flags that `speedrun` shares with the commands that train one run.
 
     Attributes:
-        out: The run directory, which may be a gs:// URL.
+        out: The output directory, which may be a gs:// URL.
         seed: Random seed for weight initialization, data order and sampling.
+        save_interval: Time between checkpoints.
+        time_limit: Save and stop this invocation after this duration, as in 8h30m.
+        resume_from: An earlier output directory to continue. It is not modified.
+        scratch: A larger directory for every checkpoint except the one at an early stop.
+        num_devices: Devices to use, on torch with a process each (default: JAX all, torch one).
+    """
+
+    out: Path
+    seed: Annotated[int, Range(0)] = 0
+    save_interval: str = "15m"
+    time_limit: str | None = None
+    resume_from: Path | None = None
+    scratch: Path | None = None
+    num_devices: Annotated[int | None, Range(1)] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for duration in (self.save_interval, self.time_limit):
+            parse_duration(duration or 0)
+
+
+class RunSettings(ResumableSettings):
+    """Flags that `pretrain`, `sft` and `rl` share.
+
+    Attributes:
         run: Also log to Weights & Biases, under this name (dummy: disabled).
         tensorboard: Also log to TensorBoard, in the run directory.
         profile: Record three steps with the backend's profiler, in profile/ of the run directory.
-        save_interval: Time between checkpoints.
         save_every: Also save a checkpoint every N steps (-1: disabled).
-        time_limit: Save and stop after this duration, as in 8h30m.
         finish_in: Start the learning rate decay early if needed, to finish within this duration.
-        resume_from: An earlier run directory to resume from. It is not modified.
-        scratch: A larger directory for every checkpoint except the one at an early stop.
-        num_devices: Devices to use, on torch with a process each (default: JAX all, torch one).
         coordinator: For several hosts: the first one's ADDRESS:PORT, or auto on Cloud TPU.
         num_processes: The number of hosts.
         process_id: This host's index.
     """
 
     stage: ClassVar[str]
-    out: Path
-    seed: int = 0
     run: str = "dummy"
     tensorboard: bool = False
     profile: bool = False
-    save_interval: str = "15m"
     save_every: int = -1
-    time_limit: str | None = None
     finish_in: str | None = None
-    resume_from: Path | None = None
-    scratch: Path | None = None
-    num_devices: int | None = None
     coordinator: str | None = None
     num_processes: int | None = None
     process_id: int | None = None
 
-    def check_run_flags(self) -> None:
-        """Raises an error now for a flag that would fail only once training has begun."""
-        for duration in filter(None, (self.save_interval, self.time_limit, self.finish_in)):
-            parse_duration(duration)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        parse_duration(self.finish_in or 0)
         if self.run != "dummy" and not importlib.util.find_spec("wandb"):
             raise ImportError(f"run={self.run!r} logs to W&B, which needs `pip install wandb`.")
 
