@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras_nanochat import backends
@@ -53,17 +53,14 @@ class DeadlineCallback(UpdateCallback):
     Args:
         start_time: The value of `time.monotonic` from which `duration` counts.
         duration: The time until the model must be saved, or None to keep the active schedule.
-        listeners: Functions that receive the total steps after each change.
+        callbacks: The callbacks whose attribute `total_steps` follows the schedule.
     """
 
     def __init__(
-        self,
-        start_time: float,
-        duration: str | float | None,
-        listeners: Sequence[Callable[[int], None]],
+        self, start_time: float, duration: str | float | None, callbacks: Sequence[Any]
     ) -> None:
         super().__init__()
-        self.listeners, self.deadline = listeners, None
+        self.callbacks, self.deadline = callbacks, None
         if duration is not None:
             seconds = parse_duration(duration)
             self.deadline = start_time + seconds - get_reserved_seconds(seconds)
@@ -78,12 +75,12 @@ class DeadlineCallback(UpdateCallback):
 
     def on_train_begin(self, logs: dict | None = None) -> None:
         if (restored_steps := self._optimizer.schedule.steps) != self._original.steps:
-            self._notify_listeners(int(restored_steps))
+            self._set_total_steps(int(restored_steps))
 
-    def _notify_listeners(self, total_steps: int) -> None:
+    def _set_total_steps(self, total_steps: int) -> None:
         self._total_steps = total_steps
-        for listener in self.listeners:
-            listener(total_steps)
+        for callback in self.callbacks:
+            callback.total_steps = total_steps
 
     def pauses_at(self, step: int) -> bool:
         self._next_step = self._next_step or step + UNTIMED_STEPS - 1
@@ -108,7 +105,7 @@ class DeadlineCallback(UpdateCallback):
             return
         schedule = resize_schedule(self._original, self._optimizer.schedule, step, total_steps)
         self._optimizer.start(schedule, step)
-        self._notify_listeners(total_steps)
+        self._set_total_steps(total_steps)
         if abs(total_steps - self._logged_steps) > self._logged_steps / 4:
             self._logged_steps = total_steps
             logger.info(f"To finish in time, the schedule now ends at about step {total_steps:,}.")

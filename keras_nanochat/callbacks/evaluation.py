@@ -1,4 +1,4 @@
-"""Evaluation and sampling during training: `EvaluationCallback`, and evaluators for it."""
+"""Evaluation and sampling during training."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -24,48 +24,73 @@ CONTINUATION_TOKENS, REPLY_TOKENS = 24, 96
 
 
 class EvaluationCallback(UpdateCallback):
-    """Adds the metrics from `evaluator` to the record every `interval` steps and at the last step.
+    """Adds the metrics of each evaluator to the record at its interval, and at the last step.
 
-    The metric named `initial` is also measured on construction, and added to the first record.
+    Args:
+        lm: The model that is trained.
+        total_steps: The last step.
+        measures_initial: Whether to also measure the validation metric before training.
     """
 
-    def __init__(
-        self, evaluator: Evaluator, interval: int, total_steps: int, initial: str | None = None
-    ) -> None:
+    def __init__(self, lm: NanochatCausalLM, total_steps: int, measures_initial: bool) -> None:
         super().__init__()
-        self.evaluator, self.interval, self.total_steps = evaluator, interval, total_steps
-        self.initial_metrics = {f"initial_{initial}": evaluator()[initial]} if initial else {}
+        self.lm, self.total_steps, self.measures_initial = lm, total_steps, measures_initial
+        self._evaluators: list[tuple[int, Evaluator]] = []
+        self._initial_metrics: dict[str, float] = {}
 
-    def set_total_steps(self, total_steps: int) -> None:
-        """Moves the last evaluation."""
-        self.total_steps = total_steps
+    def _list_evaluators(self, step: int) -> list[Evaluator]:
+        return [f for n, f in self._evaluators if step % n == 0 or step == self.total_steps]
 
     def pauses_at(self, step: int) -> bool:
-        return step % self.interval == 0 or step == self.total_steps
+        return bool(self._list_evaluators(step))
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:
         if record["step"] == 1:
-            record.update(self.initial_metrics)
-        if paused:
-            record.update(self.evaluator())
+            record.update(self._initial_metrics)
+        for evaluator in self._list_evaluators(record["step"]) if paused else ():
+            record.update(evaluator())
 
+    def add_validation(self, interval: int, evaluator: Evaluator, metric: str) -> None:
+        """Adds `evaluator`, whose result has the validation metric `metric`."""
+        self._evaluators.append((interval, evaluator))
+        if self.measures_initial:
+            self._initial_metrics[f"initial_{metric}"] = evaluator()[metric]
 
-def make_validation_evaluator(lm: NanochatCausalLM, batches: Iterable) -> Evaluator:
-    """Returns an evaluator of bits per byte on `batches`, which it iterates on every call."""
-    evaluate_bpb = make_bpb_evaluator(lm, training=True)
-    return lambda: {"val_bpb": evaluate_bpb(batches)["score"]}
+    def add_bits_per_byte(self, interval: int, batches: Iterable) -> None:
+        """Adds `val_bpb` on `batches`, which each evaluation iterates again."""
+        measure = make_bpb_evaluator(self.lm, training=True)
+        self.add_validation(interval, lambda: {"val_bpb": measure(batches)["score"]}, "val_bpb")
 
+    def add_scores(self, interval: int, score_tasks: Callable[..., Iterable]) -> None:
+        """Adds the results of `score_tasks(dtype=...)`, the last of which is the others' mean."""
 
-def make_score_evaluator(lm: NanochatCausalLM, score_tasks: Callable[..., Iterable]) -> Evaluator:
-    """Returns an evaluator of `score_tasks(dtype=...)`, whose last result is the others' mean."""
+        def compute_scores() -> dict[str, Any]:
+            scores = dict(score_tasks(dtype=(dtype := self.lm.planner.select_decoding_dtype())))
+            get_model_runner(self.lm, dtype).release_weights()
+            name, mean = list(scores.items())[-1]
+            return {f"{name}_partial" if mean["partial"] else name: mean["score"], "scores": scores}
 
-    def compute_scores() -> dict[str, Any]:
-        scores = dict(score_tasks(dtype=(dtype := lm.planner.select_decoding_dtype())))
-        get_model_runner(lm, dtype).release_weights()
-        name, mean = list(scores.items())[-1]
-        return {f"{name}_partial" if mean["partial"] else name: mean["score"], "scores": scores}
+        self._evaluators.append((interval, compute_scores))
 
-    return compute_scores
+    def add_text_samples(self, interval: int) -> None:
+        """Adds greedy continuations of `TEXT_PROMPTS`."""
+        tokenizer = self.lm.tokenizer
+        prompts = [[tokenizer.start_token_id, *tokenizer.encode(text)] for text in TEXT_PROMPTS]
+        self._evaluators.append((interval, lambda: self._generate(prompts, CONTINUATION_TOKENS)))
+
+    def add_chat_samples(self, interval: int, chats: Sequence[TokenizedConversation]) -> None:
+        """Adds greedy replies to the first turns of `chats` that fit the context length."""
+        turns = (chat.ids[: chat.mask.argmax()].tolist() for chat in chats[: 100 * SAMPLE_COUNT])
+        prompts = [ids for ids in turns if 0 < len(ids) < self.lm.backbone.max_sequence_length]
+        self._evaluators.append((interval, lambda: self._generate(prompts, REPLY_TOKENS)))
+
+    def _generate(self, prompts: list[list[int]], max_new_tokens: int) -> dict[str, Any]:
+        lm = self.lm
+        engine = Engine(lm, lm.planner.select_decoding_dtype(), max_prompt_length=math.inf)
+        completions = engine.generate(prompts[:SAMPLE_COUNT], max_new_tokens, temperature=0)
+        engine.runner.release_weights()
+        replies = (detokenize_reply(lm.tokenizer, completion) for completion in completions)
+        return {"samples": format_samples(lm, prompts, replies)}
 
 
 def format_samples(
@@ -76,27 +101,3 @@ def format_samples(
         {"prompt": str(detokenize_reply(lm.tokenizer, prompt)), "reply": str(reply)}
         for prompt, reply in zip(prompts[:SAMPLE_COUNT], replies, strict=False)
     ]
-
-
-def _make_sampler(lm: NanochatCausalLM, prompts: list[list[int]], max_new_tokens: int) -> Evaluator:
-    def generate_samples() -> dict[str, Any]:
-        engine = Engine(lm, lm.planner.select_decoding_dtype(), max_prompt_length=math.inf)
-        completions = engine.generate(prompts, max_new_tokens, temperature=0)
-        engine.runner.release_weights()
-        replies = (detokenize_reply(lm.tokenizer, completion) for completion in completions)
-        return {"samples": format_samples(lm, prompts, replies)}
-
-    return generate_samples
-
-
-def make_text_sampler(lm: NanochatCausalLM) -> Evaluator:
-    """Returns an evaluator that generates greedy continuations of `TEXT_PROMPTS`."""
-    prompts = [[lm.tokenizer.start_token_id, *lm.tokenizer.encode(text)] for text in TEXT_PROMPTS]
-    return _make_sampler(lm, prompts, CONTINUATION_TOKENS)
-
-
-def make_chat_sampler(lm: NanochatCausalLM, chats: Sequence[TokenizedConversation]) -> Evaluator:
-    """Returns an evaluator that replies greedily to first turns that fit the context length."""
-    prompts = (chat.ids[: chat.mask.argmax()].tolist() for chat in chats[: 100 * SAMPLE_COUNT])
-    valid_prompts = [ids for ids in prompts if 0 < len(ids) < lm.backbone.max_sequence_length]
-    return _make_sampler(lm, valid_prompts[:SAMPLE_COUNT], REPLY_TOKENS)

@@ -105,11 +105,6 @@ class ProgressCallback(UpdateCallback):
         self.task = self.bar.add_task("compiling", total=total_steps)
         self.last_log_time = -float("inf")
 
-    def set_total_steps(self, total_steps: int) -> None:
-        """Changes the number of steps from which the remaining time is computed."""
-        self.total_steps = total_steps
-        self.bar.update(self.task, total=total_steps)
-
     def on_train_begin(self, logs: dict | None = None) -> None:
         self.bar.start()
 
@@ -128,7 +123,7 @@ class ProgressCallback(UpdateCallback):
         line = f"{step}/{self.total_steps} | {metric_name} {record[metric_name]:.3f}"
         if len(self.recent_records) >= MIN_RECORDS_FOR_SPEED:
             line += f" | {throughput:,.0f} tokens/s{mfu} | {remaining_time} left"
-        self.bar.update(self.task, completed=step, description=line)
+        self.bar.update(self.task, total=self.total_steps, completed=step, description=line)
         is_log_due = time.monotonic() > self.last_log_time + LOG_INTERVAL_SECONDS
         is_log_due |= len(self.recent_records) == MIN_RECORDS_FOR_SPEED
         if self.bar.disable and (is_log_due or step == self.total_steps):
@@ -150,19 +145,15 @@ class ProgressCallback(UpdateCallback):
 class ProfilerCallback(UpdateCallback):
     """Writes a trace of `PROFILED_STEPS` steps to `directory`, after those that compile."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, total_steps: int) -> None:
         super().__init__()
-        self.directory = directory
+        self.directory, self.total_steps = directory, total_steps
         self._recording = contextlib.ExitStack()
         self._start_step: int | None = None
 
-    def on_fit_begin(self, lm: object, feed: Any, steps: int) -> int:
-        self._total_steps = steps
-        return 0
-
     def pauses_at(self, step: int) -> bool:
         if self._start_step is None:  # A resumed run does not start at step 1.
-            self._start_step = max(step, min(step + UNPROFILED_STEPS - 1, self._total_steps - 1))
+            self._start_step = max(step, min(step + UNPROFILED_STEPS - 1, self.total_steps - 1))
         return step in (self._start_step, self._start_step + PROFILED_STEPS)
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:

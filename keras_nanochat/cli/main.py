@@ -65,8 +65,8 @@ def _print_usage() -> None:
     print("\nKERAS_BACKEND selects jax (the default) or torch. COMMAND --help lists the flags.")
 
 
-def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any], bool]:
-    """Returns the flags of `command` as keywords, and whether `--json` is set."""
+def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the flags of `command` as keywords, and separately those that only the CLI has."""
     if command not in COMMANDS:
         raise ValueError(f"Unknown command {command!r}. Use one of {', '.join(COMMANDS)}.")
     for flag in (argument.split("=")[0] for argument in arguments):
@@ -91,10 +91,8 @@ def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any],
         prog=f"keras-nanochat {command}",
         description=settings_class.__doc__.split("Attributes:")[0].strip(),
     )
-    keywords = {k: v for k, v in vars(flags).items() if k not in ("json", "debug")}
-    if keywords.get("import_file") is None:
-        keywords.pop("import_file", None)
-    return keywords, flags.json
+    keywords = dict(vars(flags))
+    return keywords, {name: keywords.pop(name, None) for name in ("json", "debug", "import_file")}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -109,17 +107,16 @@ def main(arguments: list[str] | None = None) -> None:
     if command in ("-h", "--help"):
         return _print_usage()
     try:
-        keywords, as_json = parse_arguments(command, flags)
-        import_file = keywords.pop("import_file", None)
+        keywords, options = parse_arguments(command, flags)
         settings_class, run_command = COMMANDS[command]
         settings_class(**keywords)  # checks the values before the slow imports
         if command in ("chat", "serve"):  # Even fast compilations dominate their startup.
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
         with redirect_stdout_to_stderr():
             imports.prepare_process(import_keras=command not in portability.COMMANDS)
-            if import_file:
-                imports.import_file(import_file)
-        if status := run_command(as_json, **keywords):
+            if options["import_file"]:
+                imports.import_file(options["import_file"])
+        if status := run_command(options["json"], **keywords):
             sys.exit(status)
     except (ValueError, OSError, ImportError, FloatingPointError, MemoryError) as error:
         logger.error(f"error: {error}", exc_info=debug)

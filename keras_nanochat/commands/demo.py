@@ -14,7 +14,6 @@ from keras_nanochat.data.tasks import toy
 from keras_nanochat.evaluation.chat_tasks import generate_replies
 from keras_nanochat.evaluation.results import EvaluationResult, compute_accuracy
 from keras_nanochat.run_store import report
-from keras_nanochat.utils.files import write_atomically
 from keras_nanochat.utils.logging import logger
 
 # 1.1M parameters, so that the preset stays under 5 MB.
@@ -72,22 +71,16 @@ def demo(out: str | os.PathLike = "runs/demo") -> dict[str, Any]:
     _write_jsonl_once(chats, lambda: questions.generate_conversations(CONVERSATION_COUNT))
     sft_summary = sft(directory / "base", directory, chats, **FINETUNING_FLAGS, eager=True)
     logger.info("3 of 3: evaluating on validation questions.")
-    report.add_scores(directory, scores := evaluate_demo_model(from_preset(directory), texts))
+    lm, questions = from_preset(directory), toy.QuestionGenerator(texts, is_validation=True)
+    skills = {"arithmetic": questions.generate_arithmetic, "counting": questions.generate_counting}
+    scores = {name: score_replies(lm, pairs, TEST_QUESTION_COUNT) for name, pairs in skills.items()}
+    report.add_scores(directory, scores)
     return {
         "model": sft_summary["model"],
         "report": sft_summary["report"],
         "pretraining_val_bpb": pretrain_summary["val_bpb"],
         **scores,
         "seconds": round(time.perf_counter() - start_time, 1),
-    }
-
-
-def evaluate_demo_model(lm: NanochatCausalLM, texts: list[str]) -> dict[str, EvaluationResult]:
-    """Returns the scores of the demo's two skills, on validation questions."""
-    questions = toy.QuestionGenerator(texts, is_validation=True)
-    return {
-        "arithmetic": score_replies(lm, questions.generate_arithmetic, TEST_QUESTION_COUNT),
-        "counting": score_replies(lm, questions.generate_counting, TEST_QUESTION_COUNT),
     }
 
 
@@ -105,5 +98,4 @@ def _write_jsonl_once(path: Path, generate_records: Callable[[], Iterable]) -> N
     """Writes `path` unless it exists, so that a run can resume under another Python version."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with write_atomically(path) as temporary_path:
-            temporary_path.write_text("".join(json.dumps(r) + "\n" for r in generate_records()))
+        report.write_text(path, "".join(json.dumps(record) + "\n" for record in generate_records()))

@@ -7,7 +7,6 @@ import functools
 import inspect
 import math
 import os
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,17 +15,11 @@ import keras
 import numpy as np
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks import evaluation
 from keras_nanochat.callbacks.deadline import MAX_WARMUP_FRACTION
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
-from keras_nanochat.callbacks.metrics import MetricsCallback
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.config.commands.pretrain import (
-    CONTINUED_LR_FRAC,
-    PretrainSettings,
-    TokenizerSettings,
-)
+from keras_nanochat.config.commands.pretrain import CONTINUED_LR_FRAC, PretrainSettings
 from keras_nanochat.config.recipe import Recipe, Schedule
 from keras_nanochat.data import pretraining_dataset
 from keras_nanochat.data.discovery import corpus
@@ -100,7 +93,6 @@ def pretrain(
     print(summary["val_bpb"])
     ```
     """
-    start_time = time.monotonic()
     if isinstance(flags.get("model"), keras.Model):
         raise ValueError("`model` must be a name or a path. Call `save_to_preset`, and pass that.")
     arguments = dict(backbone_arguments or {})
@@ -113,7 +105,7 @@ def pretrain(
         raise ValueError("finish_in changes MuonAdamW's schedule. Leave optimizer unset.")
     if settings.model is None:
         settings.compute_batch_tokens(settings.build_architecture())
-    with open_run(settings, out, start_time) as run:
+    with open_run(settings, out) as run:
         root = resolve_source(data)
         splits = run.restore_splits(root) or corpus.find_corpus_splits(root, settings.text_column)
         version = run.saved.get(fingerprint.VERSION_KEY, fingerprint.VERSION)
@@ -187,8 +179,19 @@ def _run_pretraining(
     splits: DataSplits,
     counts: dict[str, int],
 ) -> None:
-    validation_chunks = corpus.load_split(splits, "validation") if settings.eval_every > 0 else []
-    tasks = read_bundle(settings.core_data) if settings.core_metric_every > 0 else []
+    evaluation = EvaluationCallback(lm, steps, settings.model is not None and not run.saved)
+    metadata: dict[str, Any] = {fingerprint.COUNTS_KEY: counts, "validation data": None}
+    if settings.eval_every > 0:
+        chunks = corpus.load_split(splits, "validation")
+        metadata["validation data"] = corpus.compute_corpus_fingerprint(chunks)
+        batches = pretraining_dataset.build_validation_batches(chunks, lm, settings.eval_tokens)
+        evaluation.add_bits_per_byte(settings.eval_every, batches)
+    if settings.core_metric_every > 0:
+        tasks, max_count = read_bundle(settings.core_data), settings.core_metric_max_per_task
+        score_tasks = functools.partial(evaluate_core, lm, tasks, max_count)
+        evaluation.add_scores(settings.core_metric_every, score_tasks)
+    if settings.sample_every > 0:
+        evaluation.add_text_samples(settings.sample_every)
     architecture = lm.backbone.architecture
     limit = "" if settings.finish_in is None else "at most "
     logger.info(f"Pretraining {architecture.parameters:,} parameters for {limit}{steps:,} steps.")
@@ -205,25 +208,7 @@ def _run_pretraining(
             "flops": float(token_count * architecture.flops_per_token),
         }
 
-    callbacks: list[keras.callbacks.Callback] = [MetricsCallback(compute_metrics)]
-    if settings.eval_every > 0:
-        max_tokens = settings.eval_tokens
-        batches = pretraining_dataset.build_validation_batches(validation_chunks, lm, max_tokens)
-        evaluator = evaluation.make_validation_evaluator(lm, batches)
-        initial = "val_bpb" if settings.model is not None and not run.saved else None
-        callbacks.append(EvaluationCallback(evaluator, settings.eval_every, steps, initial))
-    if tasks:
-        score_tasks = functools.partial(evaluate_core, lm, tasks, settings.core_metric_max_per_task)
-        evaluator = evaluation.make_score_evaluator(lm, score_tasks)
-        callbacks.append(EvaluationCallback(evaluator, settings.core_metric_every, steps))
-    if settings.sample_every > 0:
-        evaluator = evaluation.make_text_sampler(lm)
-        callbacks.append(EvaluationCallback(evaluator, settings.sample_every, steps))
-    validation_hash = (
-        corpus.compute_corpus_fingerprint(validation_chunks) if validation_chunks else None
-    )
-    metadata = {fingerprint.COUNTS_KEY: counts, "validation data": validation_hash}
-    run.train_model(lm, dataset, steps, callbacks, splits, metadata)
+    run.train_model(lm, dataset, evaluation, splits, metadata, compute_metrics)
 
 
 def _check_batch_size(settings: PretrainSettings, length: int) -> None:
@@ -277,8 +262,7 @@ def _build_model(
         stored_tokenizer = RunCheckpoint(run.latest_checkpoint).read_tokenizer()
         tokenizer = NanochatTokenizer.from_stored(stored_tokenizer)
     vocab_size = settings.build_architecture().vocabulary_size
-    options = TokenizerSettings(data=settings.data, out=settings.out, vocab_size=vocab_size)
-    tokenizer = tokenizer or train_on_corpus(chunks, options)
+    tokenizer = tokenizer or train_on_corpus(chunks, vocab_size)
     architecture = settings.build_architecture(tokenizer.vocabulary_size())
     keras.utils.set_random_seed(settings.seed)
     backbone = backbone_cls(**dataclasses.asdict(architecture), **arguments)
@@ -352,9 +336,8 @@ def _plan_length(
     token_count = _estimate_token_count(lm, chunks)
     batch_size = max(1, lm.recipe.compute_batch_tokens(architecture) // length)
     if settings.total_batch_size == -1:
-        while batch_size >= 2 * MIN_BATCH_SIZE and batch_size % 2 == 0:
-            if token_count >= MIN_STEPS_PER_EPOCH * batch_size * length:
-                break
+        max_size = max(token_count / (MIN_STEPS_PER_EPOCH * length), 2 * MIN_BATCH_SIZE - 1)
+        while batch_size > max_size and batch_size % 2 == 0:
             batch_size //= 2
     batch_tokens = batch_size * length
     steps = math.ceil(token_count / batch_tokens)

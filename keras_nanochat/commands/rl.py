@@ -2,17 +2,13 @@
 
 import json
 import os
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_nanochat.callbacks import evaluation
-from keras_nanochat.callbacks.evaluation import EvaluationCallback
-from keras_nanochat.callbacks.metrics import MetricsCallback
+from keras_nanochat.callbacks.evaluation import EvaluationCallback, format_samples
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.finetuning import RLSettings
 from keras_nanochat.config.recipe import Recipe
@@ -73,7 +69,7 @@ def rl(
     print(summary["reward"])
     ```
     """
-    start_time, data = time.monotonic(), flags.pop("data", None)
+    data = flags.pop("data", None)
     if data is not None and problems is not None:
         raise ValueError("Both `problems` and `data` are given. Pass only one of them.")
     if reward is None and resolve.is_source(problems):
@@ -84,7 +80,7 @@ def rl(
     model_name = model_loading.get_model_name(model)
     settings = RLSettings(model=model_name, out=Path(out).expanduser(), **flags)
     skipped = SkippedRecords(settings.skip_invalid)
-    with open_run(settings, out, start_time) as run:
+    with open_run(settings, out) as run:
         needs_validation = validation_problems is None and settings.eval_every > 0
         source = problems if resolve.is_source(problems) else data
         path = None if source is None else resolve.resolve_source(source)
@@ -146,7 +142,7 @@ def _run_rl(
         metrics = rollouts.compute_metrics(record)
         return metrics | {"step_seconds": record["step_seconds"] + metrics["sampling_seconds"]}
 
-    callbacks: list[keras.callbacks.Callback] = [MetricsCallback(compute_metrics)]
+    evaluation = EvaluationCallback(lm, steps, measures_initial=not run.saved)
     problems = problem_set.validation[: settings.eval_examples] if settings.eval_every > 0 else []
     if problems:
         prompts = build_prompts(lm, problems)
@@ -155,17 +151,14 @@ def _run_rl(
             k, seed = settings.eval_samples, [settings.seed]
             _, texts, rewards = rollouts.sample_completions(problems, prompts, k, seed)
             pass_rates = np.logical_or.accumulate(rewards >= 1, axis=1).mean(axis=0)
-            samples = evaluation.format_samples(lm, prompts, texts[::k])
+            samples = format_samples(lm, prompts, texts[::k])
             scores = {f"pass@{i}": float(rate) for i, rate in enumerate(pass_rates, 1)}
             return scores | {"val_reward": float(rewards.mean()), "samples": samples}
 
-        initial = None if run.saved else "val_reward"
-        callbacks.append(
-            EvaluationCallback(evaluate_pass_at_k, settings.eval_every, steps, initial)
-        )
+        evaluation.add_validation(settings.eval_every, evaluate_pass_at_k, "val_reward")
     logger.info(
         f"Training on {settings.num_samples} replies to each of {settings.examples_per_step} "
         f"problems, for {steps:,} steps."
     )
     metadata = {"validation data": _hash_problems(problems) if problems else None}
-    run.train_model(lm, rollouts, steps, callbacks, problem_set.splits, metadata)
+    run.train_model(lm, rollouts, evaluation, problem_set.splits, metadata, compute_metrics)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
+import math
 import os
-import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -11,11 +11,10 @@ from typing import Any, NamedTuple, cast
 import keras
 
 from keras_nanochat import backends
-from keras_nanochat.callbacks import evaluation
 from keras_nanochat.callbacks.evaluation import EvaluationCallback
 from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.commands.finetuning import SFTSettings
-from keras_nanochat.config.recipe import Schedule, check_batch_divisibility
+from keras_nanochat.config.recipe import check_batch_divisibility
 from keras_nanochat.data.conversations import dataset
 from keras_nanochat.data.conversations.dataset import ChatDataset
 from keras_nanochat.data.conversations.records import (
@@ -99,8 +98,7 @@ class SFTDataLoader:
                 sft_data = SFTData(sft_data.training, validation, splits)
         else:
             sft_data = SFTData(self._read_records(data, splits.train), validation, splits)
-            has_validation = bool(splits.validation or validation)
-            sft_data = self._apply_holdout(sft_data, has_validation)
+            sft_data = self._apply_holdout(sft_data)
         if sft_data.splits.train or sft_data.splits.validation or sft_data.splits.holdout:
             logger.info(sft_data.splits.format_summary())
         self.skipped.log_summary()
@@ -118,28 +116,24 @@ class SFTDataLoader:
     def _tokenize_records(self, records: Iterable[LocatedRecord], length: int | None) -> Records:
         return dataset.tokenize_conversations(records, self.tokenizer, length, self.skipped)
 
-    def _apply_holdout(self, data: SFTData, has_validation: bool) -> SFTData:
+    def _apply_holdout(self, data: SFTData) -> SFTData:
         """Holds out conversations if validation needs them, or if the resumed run did."""
-        training, holdout = self._split_records(data.training)
+        has_validation = data.splits.validation or data.validation
         is_held_out = self.settings.eval_every > 0 and not has_validation
         if stored_splits := self.run and self.run.read_splits():
             is_held_out = bool(stored_splits["holdout"])
-        if not (is_held_out and holdout):
-            return data
-        description = f"{len(holdout):,} of {len(data.training):,} conversations"
-        splits = dataclasses.replace(data.splits, holdout=description)
-        return SFTData(training, data.validation or holdout, splits)
-
-    def _split_records(self, records: Records) -> tuple[Records, Records]:
-        """Returns training and validation records. Each has a target, or the latter are empty."""
-        indices = select_holdout_indices(len(records))
+        records, indices = data.training, select_holdout_indices(len(data.training))
+        # Both splits need a conversation that has a target.
         usable = [i for i, record in enumerate(records) if record.has_target(self.sequence_length)]
         if indices and usable and indices.isdisjoint(usable):
             indices = {usable[i] for i in select_holdout_indices(len(usable), min_count=1)}
-        if indices.issuperset(usable):
-            indices = set()
+        if not (is_held_out and indices) or indices.issuperset(usable):
+            return data
         training = [record for index, record in enumerate(records) if index not in indices]
-        return training, [records[index] for index in sorted(indices)]
+        holdout = [records[index] for index in sorted(indices)]
+        description = f"{len(holdout):,} of {len(records):,} conversations"
+        splits = dataclasses.replace(data.splits, holdout=description)
+        return SFTData(training, data.validation or holdout, splits)
 
     def _load_mixture(self, root: Path | None) -> SFTData:
         """As in upstream, a conversation that is too long is truncated and not split."""
@@ -202,22 +196,20 @@ def sft(
     print(summary["val_bpb"])
     ```
     """
-    start_time = time.monotonic()
     sources = {"data": data} | {name: flags.pop(name, None) for name in ("val_data", "task_data")}
     flags |= {name: resolve.get_source_name(x) for name, x in sources.items() if x is not None}
     model_name = model_loading.get_model_name(model)
     settings = SFTSettings(model=model_name, out=Path(out).expanduser(), **flags)
-    with open_run(settings, out, start_time) as run:
+    with open_run(settings, out) as run:
         lm = model_loading.load_for_training(model, settings.model_step)
         length = settings.max_seq_len or model_loading.get_sequence_length(lm)
         loader = SFTDataLoader(lm.tokenizer, settings, length, run)
         sft_data = loader.load_data(**sources)
         dataset = _build_dataset(lm, sft_data.training, length, settings)
-        steps = settings.compute_total_steps(dataset.steps_per_epoch)
         inputs = fingerprint.build_model_fingerprint(lm, run.saved) | {"data": dataset.fingerprint}
         run.claim_run(inputs)
         if not run.is_finished:
-            _run_sft(lm, dataset, sft_data, steps, settings, run)
+            _run_sft(lm, dataset, sft_data, settings, run)
         elif lm is model:
             model_loading.load_final_weights(lm, run.directory / layout.MODEL_DIRECTORY)
         summary = run.build_summary(**dataset.counts)
@@ -245,20 +237,6 @@ def _build_dataset(
     return dataset
 
 
-def _build_schedule(
-    lm: NanochatCausalLM, batch_tokens: int, steps: int, settings: SFTSettings
-) -> Schedule:
-    recipe = dataclasses.replace(lm.recipe, **settings.get_learning_rates())
-    default_schedule = recipe.build_finetuning_schedule(
-        lm.backbone.architecture, batch_tokens, steps, settings.init_lr_frac
-    )
-    return default_schedule._replace(
-        warmup_steps=round(settings.warmup_ratio * steps),
-        warmdown_steps=round(settings.warmdown_ratio * steps),
-        final_lr_frac=settings.final_lr_frac,
-    )
-
-
 def _restore_optimizer(lm: NanochatCausalLM, settings: SFTSettings) -> str | None:
     """Restores the optimizer state from the model's run, or returns the reason that it cannot."""
     if not settings.load_optimizer:
@@ -280,43 +258,46 @@ def _restore_optimizer(lm: NanochatCausalLM, settings: SFTSettings) -> str | Non
 def _run_sft(
     lm: NanochatCausalLM,
     dataset: ChatDataset,
-    sft_data: SFTData,
-    steps: int,
+    data: SFTData,
     settings: SFTSettings,
     run: RunDirectory,
 ) -> None:
     if settings.lora_rank and not lm.backbone.get_lora_layers():
         keras.utils.set_random_seed(settings.seed)
         lm.backbone.enable_lora(settings.lora_rank)
-    schedule = _build_schedule(lm, dataset.batch_size * dataset.sequence_length, steps, settings)
+    steps = settings.compute_total_steps(dataset.steps_per_epoch)
+    recipe = dataclasses.replace(lm.recipe, **settings.get_learning_rates())
+    schedule = recipe.build_finetuning_schedule(
+        lm.backbone.architecture, math.prod(dataset.batch_shape), steps, settings.init_lr_frac
+    )._replace(
+        warmup_steps=round(settings.warmup_ratio * steps),
+        warmdown_steps=round(settings.warmdown_ratio * steps),
+        final_lr_frac=settings.final_lr_frac,
+    )
     lm.compile(MuonAdamW(schedule=schedule), **settings.get_compile_arguments())
 
-    callbacks, is_mixture = [], settings.data is None
+    evaluation, is_mixture = EvaluationCallback(lm, steps, not run.saved), settings.data is None
     if (chatcore_interval := settings.chatcore_every or (CHATCORE_EVERY if is_mixture else -1)) > 0:
         generative_tasks = ["gsm8k", "humaneval"] if settings.allow_code_execution else ["gsm8k"]
         limits = dict.fromkeys(CHOICE_TASKS, settings.chatcore_max_cat)
         limits |= dict.fromkeys(generative_tasks, settings.chatcore_max_sample)
-        tasks = ChatTasks(limits, sft_data.task_directory, settings.allow_code_execution)
+        tasks = ChatTasks(limits, data.task_directory, settings.allow_code_execution)
         score_tasks = functools.partial(tasks.evaluate_tasks, lm, mean=True)
-        evaluator = evaluation.make_score_evaluator(lm, score_tasks)
-        callbacks.append(EvaluationCallback(evaluator, chatcore_interval, steps))
-    validation = _build_validation_dataset(sft_data.validation, dataset.sequence_length, settings)
+        evaluation.add_scores(chatcore_interval, score_tasks)
+    validation = _build_validation_dataset(data.validation, dataset.sequence_length, settings)
     if settings.sample_every > 0:
-        evaluator = evaluation.make_chat_sampler(lm, (validation or dataset).conversations)
-        callbacks.append(EvaluationCallback(evaluator, settings.sample_every, steps))
+        evaluation.add_chat_samples(settings.sample_every, (validation or dataset).conversations)
     if settings.eval_every > 0 and validation:
         size = round_up(validation.batch_size, backends.sharding.get_replica_count())
         step_indices = range(validation.steps_per_epoch)
         batches = [pad_batch(validation.get_batch(index), size) for index in step_indices]
-        evaluator = evaluation.make_validation_evaluator(lm, batches)
-        initial = None if run.saved else "val_bpb"
-        callbacks.append(EvaluationCallback(evaluator, settings.eval_every, steps, initial))
+        evaluation.add_bits_per_byte(settings.eval_every, batches)
     if not run.saved and (reason := _restore_optimizer(lm, settings)):
         logger.info(f"The optimizer starts from zero state, {reason}.")
     trained_count = dataset.counts["conversations"] - dataset.counts["conversations_left_out"]
     logger.info(f"Fine-tuning on {trained_count:,} conversations for {steps:,} steps.")
     metadata = {"validation data": validation and validation.fingerprint}
-    run.train_model(lm, dataset, steps, callbacks, sft_data.splits, metadata)
+    run.train_model(lm, dataset, evaluation, data.splits, metadata)
 
 
 def _build_validation_dataset(

@@ -14,31 +14,31 @@ from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.run_store.layout import SPLITS_FILE
 from keras_nanochat.run_store.mirror import open_location
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
 
 
 def train_on_corpus(
-    chunks: Sequence[CorpusChunk], settings: TokenizerSettings
+    chunks: Sequence[CorpusChunk],
+    vocab_size: int,
+    max_chars: int = TokenizerSettings.max_chars,
+    doc_cap: int = TokenizerSettings.doc_cap,
 ) -> NanochatTokenizer:
     """Returns a tokenizer trained on `chunks`, which are the training split."""
-    check_range("max_chars", settings.max_chars, 1)
-    check_range("doc_cap", settings.doc_cap, 1)
 
     def iterate_texts() -> Iterator[str]:
-        remaining_characters = settings.max_chars
+        remaining_characters = max_chars
         for chunk in chunks:
             # A text file may be the entire corpus, so it is not capped like a document.
-            cap = settings.doc_cap if chunk.has_records else None
+            cap = doc_cap if chunk.has_records else None
             for document in chunk.read_documents():
                 yield (text := document[:cap][:remaining_characters])
                 if (remaining_characters := remaining_characters - len(text)) <= 0:
                     return
 
-    logger.info(f"Training a tokenizer of {settings.vocab_size:,} tokens.")
-    tokenizer = NanochatTokenizer.train(iterate_texts(), settings.vocab_size)
-    if (vocab_size := tokenizer.vocabulary_size()) < settings.vocab_size:
-        logger.warning(f"The corpus has enough text for only {vocab_size:,} tokens.")
+    logger.info(f"Training a tokenizer of {vocab_size:,} tokens.")
+    tokenizer = NanochatTokenizer.train(iterate_texts(), vocab_size)
+    if (trained_size := tokenizer.vocabulary_size()) < vocab_size:
+        logger.warning(f"The corpus has enough text for only {trained_size:,} tokens.")
     return tokenizer
 
 
@@ -68,7 +68,8 @@ def train_tokenizer(data: DataSource, out: str | os.PathLike, **flags: Any) -> d
         splits = find_corpus_splits(data, settings.text_column)
         logger.info(splits.format_summary())
         counts, start_time = check_splits(splits), time.perf_counter()
-        tokenizer = train_on_corpus(load_split(splits, "train"), settings)
+        limits = settings.vocab_size, settings.max_chars, settings.doc_cap
+        tokenizer = train_on_corpus(load_split(splits, "train"), *limits)
         seconds = time.perf_counter() - start_time
         tokenizer.save_to_preset(location.path)
         splits.save_json(location.path)

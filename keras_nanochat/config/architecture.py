@@ -149,8 +149,6 @@ class Architecture:
         *,
         aspect_ratio: int = 64,
         head_dim: int = 128,
-        max_sequence_length: int = 2048,
-        window_pattern: str = "SSSL",
         **fields: Any,
     ) -> "Architecture":
         """Derives the sizes from `depth`, as upstream does.
@@ -161,9 +159,7 @@ class Architecture:
             aspect_ratio: `hidden_dim` is `depth * aspect_ratio`, rounded up to a multiple of
                 `head_dim`.
             head_dim: The dimension of each attention head.
-            max_sequence_length: The context length.
-            window_pattern: The sliding-window pattern.
-            **fields: Any other field, such as `mlp_activation`.
+            **fields: Any other field, such as `max_sequence_length` or `window_pattern`.
 
         Returns:
             An `Architecture`.
@@ -176,9 +172,7 @@ class Architecture:
         if min(depth, aspect_ratio, head_dim) < 1:
             raise ValueError(f"{depth=}, {aspect_ratio=} and {head_dim=} must all be at least 1.")
         hidden_dim = round_up(depth * aspect_ratio, head_dim)
-        sizes = vocabulary_size, depth, hidden_dim // head_dim, hidden_dim
-        fields |= {"max_sequence_length": max_sequence_length, "window_pattern": window_pattern}
-        return cls(*sizes, **fields)
+        return cls(vocabulary_size, depth, hidden_dim // head_dim, hidden_dim, **fields)
 
     def with_measured_sizes(
         self, parameters: int, layer_kernel_parameters: int, added_flops: int = 0

@@ -54,6 +54,7 @@ class Checkpoint(UpdateCallback):
 
     Attributes:
         stopped: Whether the last `fit` ended before its final step.
+        total_steps: The step at which `fit` ends, which another callback may lower.
 
     Example:
     ```python
@@ -84,7 +85,15 @@ class Checkpoint(UpdateCallback):
             )
         self.directory = Path(folder).expanduser()
         self.scratch = self.directory if scratch is None else Path(scratch).expanduser()
-        self.sources = list_sources(self.directory, scratch, resume_from)
+        self.sources = [
+            self.directory,
+            *(Path(x).expanduser() for x in (scratch, resume_from) if x),
+        ]
+        if resume_from and not layout.list_checkpoints(self.sources):
+            raise FileNotFoundError(
+                f"There is no checkpoint in {resume_from}. Set resume_from to the directory of an "
+                "earlier run, or omit it to start a new run."
+            )
         self.save_interval, self.save_every = parse_duration(save_interval), save_every or 0
         self.time_limit = np.inf if time_limit is None else parse_duration(time_limit)
         self.start_time, self.after_save = start_time or time.monotonic(), after_save
@@ -103,15 +112,23 @@ class Checkpoint(UpdateCallback):
         """Returns the checkpoint that `fit` would resume from, if any."""
         return layout.find_latest_checkpoint(self.sources)
 
+    def check_stored_runs(self, current: fingerprint.Fingerprint) -> None:
+        """Raises `ValueError` if the run `current` would restore or delete another's checkpoint."""
+        for directories in (self.sources, [self.directory], [self.scratch]):
+            if checkpoint := layout.find_latest_checkpoint(directories):
+                saved = fingerprint.read_checkpoint_fingerprint(checkpoint)
+                fingerprint.check_fingerprint(saved, current, checkpoint.parent)
+
     def on_fit_begin(self, lm: NanochatCausalLM, feed: BatchDataset, steps: int) -> int:
-        self._lm, self._dataset, self._steps = lm, feed, steps
+        self._lm, self._dataset, self.total_steps = lm, feed, steps
         self._fit_steps, self._restored_seconds = steps, 0.0
         self._position: tuple[int, DatasetState] | None = None
         self._signals: list[int] = []
         self.stopped = False
         directories = list(dict.fromkeys([self.directory.resolve(), self.scratch.resolve()]))
         for directory in directories:
-            self._exit_stack.enter_context(storage.lock_directory(directory))
+            if backends.distributed.is_primary_process():
+                self._exit_stack.enter_context(storage.lock_directory(directory))
             storage.check_shared_directory(directory)
         checkpoint = self.find_latest_checkpoint()
         step = layout.read_marker(checkpoint)["step"] if checkpoint else 0
@@ -133,10 +150,6 @@ class Checkpoint(UpdateCallback):
         is_distributed = backends.distributed.get_process_count() > 1
         self._next_save_time = time.monotonic() + (0 if is_distributed else self.save_interval)
         return self._saved_step
-
-    def set_total_steps(self, total_steps: int) -> None:
-        """Ends `fit` after `total_steps`, which may be fewer than it was started with."""
-        self._steps = total_steps
 
     def get_dataset_position(self) -> tuple[int, DatasetState] | None:
         return self._position
@@ -162,16 +175,16 @@ class Checkpoint(UpdateCallback):
             logger.warning(f"Could not copy {latest} to {self.directory}: {error}")
 
     def _build_fingerprint(self, checkpoint: Path | None) -> dict[str, Any]:
-        """Raises `ValueError` if `fit` would restore or delete another run's checkpoint."""
+        """Returns the fingerprint of this `fit`, after checking it against the stored runs."""
         lm, saved = self._lm, fingerprint.read_checkpoint_fingerprint(checkpoint)
         if saved and isinstance(lm, NanochatCausalLM):
             lm.planner.resume_dtype(saved["precision"])
         if saved and saved[fingerprint.VERSION_KEY] < fingerprint.VERSION:
             old_values = {name: saved[name] for name in fingerprint.OLD_FIELD_VALUES}
             lm.recipe = dataclasses.replace(lm.recipe, **old_values)
-        current = fingerprint.build_fit_fingerprint(lm, self._dataset, self._steps, saved)
+        current = fingerprint.build_fit_fingerprint(lm, self._dataset, self.total_steps, saved)
         current |= self.settings
-        check_stored_runs(checkpoint, [self.directory, self.scratch], current)
+        self.check_stored_runs(current)
         fingerprint.log_unverified_code(saved, current)
         return current
 
@@ -215,9 +228,9 @@ class Checkpoint(UpdateCallback):
             reduce_max = backends.distributed.all_reduce_max
             save_requests = reduce_max(save_requests) if is_sync_step else [0, 0, 0]
         self._stop_signal, is_past_deadline, is_save_due = save_requests
-        self.stopped = bool(self._stop_signal or is_past_deadline) and step < self._steps
+        self.stopped = bool(self._stop_signal or is_past_deadline) and step < self.total_steps
         is_save_step = self.save_every > 0 and step % self.save_every == 0
-        return self.stopped or bool(is_save_due) or is_save_step or step == self._steps
+        return self.stopped or bool(is_save_due) or is_save_step or step == self.total_steps
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:
         if self._pending_save and self._pending_save.done():
@@ -225,7 +238,7 @@ class Checkpoint(UpdateCallback):
         if not paused:
             return
         self._save_checkpoint(step := record["step"])
-        if step == self._steps < self._fit_steps:
+        if step == self.total_steps < self._fit_steps:
             raise StopFit
         if not self.stopped:
             return
@@ -244,9 +257,9 @@ class Checkpoint(UpdateCallback):
         self.wait()
         marker = {
             "step": step,
-            "total_steps": self._steps,
+            "total_steps": self.total_steps,
             "seconds": round(self._restored_seconds + time.monotonic() - self.start_time, 1),
-            "settings": self.fingerprint | {"total steps": self._steps},
+            "settings": self.fingerprint | {"total steps": self.total_steps},
             "model": _describe_model(self._lm) if isinstance(self._lm, NanochatCausalLM) else {},
         }
         if loss_scaler := self._lm.trainer_state.loss_scaler and get_active_loss_scaler(self._lm):
@@ -254,7 +267,7 @@ class Checkpoint(UpdateCallback):
         directory = self.directory if self.stopped else self.scratch
         if self.stopped:  # Frees disk space if `scratch` has a later checkpoint.
             storage.prune_checkpoints(directory, keep=self.find_latest_checkpoint())
-        is_training = not self.stopped and step < self._steps
+        is_training = not self.stopped and step < self.total_steps
         finish_save = storage.start_async_save(
             directory, self._lm, marker, self._dataset.get_state(step), self.files, is_training
         )
@@ -266,30 +279,7 @@ class Checkpoint(UpdateCallback):
         if self.stopped:
             if self.scratch.resolve() != directory.resolve():
                 storage.prune_checkpoints(self.scratch, keep=None)
-            logger.info(f"Saved step {step:,} of {self._steps:,}. Repeat the call to resume.")
-
-
-def list_sources(
-    directory: Path, scratch: str | os.PathLike | None, resume_from: str | os.PathLike | None
-) -> list[Path]:
-    """Returns the directories that may hold the checkpoint from which a run resumes."""
-    sources = [directory, *(Path(path).expanduser() for path in (scratch, resume_from) if path)]
-    if resume_from and not layout.list_checkpoints(sources):
-        raise FileNotFoundError(
-            f"There is no checkpoint in {resume_from}. Set resume_from to the directory of an "
-            "earlier run, or omit it to start a new run."
-        )
-    return sources
-
-
-def check_stored_runs(
-    latest: Path | None, directories: Sequence[Path], current: fingerprint.Fingerprint
-) -> None:
-    """Compares `current` with `latest`, and with what a save in `directories` would delete."""
-    replaced = (layout.find_latest_checkpoint([directory]) for directory in directories)
-    for checkpoint in dict.fromkeys(filter(None, (latest, *replaced))):
-        saved = fingerprint.read_checkpoint_fingerprint(checkpoint)
-        fingerprint.check_fingerprint(saved, current, checkpoint.parent)
+            logger.info(f"Saved step {step:,} of {self.total_steps:,}. Repeat the call to resume.")
 
 
 def _describe_model(lm: NanochatCausalLM) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,30 +23,26 @@ from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.data.discovery.splits import DataSplits
 from keras_nanochat.distribution.mesh import use_mesh
 from keras_nanochat.optimizer.muon_adamw import MuonAdamW
-from keras_nanochat.run_store import checkpoint, fingerprint, layout, model_loading, report, storage
+from keras_nanochat.run_store import fingerprint, layout, model_loading, report, storage
+from keras_nanochat.run_store.checkpoint import Checkpoint
 from keras_nanochat.run_store.mirror import Location, get_remote_url, open_location
 from keras_nanochat.utils.files import delete_path
 from keras_nanochat.utils.imports import get_versions
 from keras_nanochat.utils.logging import logger
 
-MESH_FLAGS = ("num_devices", "coordinator", "num_processes", "process_id")
 # Flags whose default is resolved during the run, and the fingerprint's key for the result.
 RESOLVED_FLAGS = {"dtype": "precision", "streams": "streams"}
 
 
 @contextlib.contextmanager
-def open_run(
-    settings: RunSettings, out: str | os.PathLike, start_time: float
-) -> Iterator["RunDirectory"]:
-    """Sets up the processes, the mesh and the copies of any buckets, and yields the run in `out`.
-
-    `time_limit` and `finish_in` count from `start_time`, a value of `time.monotonic`.
-    """
+def open_run(settings: RunSettings, out: str | os.PathLike) -> Iterator["RunDirectory"]:
+    """Sets up the processes, the mesh and any copies of buckets, and yields the run in `out`."""
+    start_time = time.monotonic()  # from which `time_limit` and `finish_in` count
     model = getattr(settings, "model", None)
     source = model and layout.find_run_directory(model)
     if source and source.resolve() == settings.out.resolve():
         raise ValueError(f"out={settings.out} is the model's own run directory. Use another.")
-    hosts = {name: getattr(settings, name) for name in MESH_FLAGS}
+    hosts = select_fields(settings, "num_devices", "coordinator", "num_processes", "process_id")
     is_in_memory = model == model_loading.IN_MEMORY
     mesh = use_mesh(settings.layout, settings.model_parallel, is_in_memory, **hosts)
     with mesh, contextlib.ExitStack() as stack:
@@ -94,16 +90,21 @@ class RunDirectory:
         self.directory = self.location.path
         self.is_finished = layout.is_finished(self.directory)
         self.latest_checkpoint: Path | None = None
-        self._checkpoint_directory = self.directory / layout.CHECKPOINTS_DIRECTORY
         if backends.distributed.all_reduce_max([int(not self.is_finished)])[0]:
             storage.check_shared_directory(self.directory)
         if self.is_finished:
             self.saved = fingerprint.read_fingerprint(self.directory)
-        else:
-            self._resume_directory = resume_from and resume_from / layout.CHECKPOINTS_DIRECTORY
-            paths = self._checkpoint_directory, settings.scratch, self._resume_directory
-            self.latest_checkpoint = layout.find_latest_checkpoint(checkpoint.list_sources(*paths))
-            self.saved = fingerprint.read_checkpoint_fingerprint(self.latest_checkpoint)
+            return
+        self._saver = Checkpoint(
+            self.directory / layout.CHECKPOINTS_DIRECTORY,
+            **select_fields(settings, "save_interval", "save_every", "time_limit", "scratch"),
+            resume_from=resume_from and resume_from / layout.CHECKPOINTS_DIRECTORY,
+            files=[self.directory / layout.METRICS_FILE],
+            start_time=start_time,
+            after_save=self._finish_save,
+        )
+        self.latest_checkpoint = self._saver.find_latest_checkpoint()
+        self.saved = fingerprint.read_checkpoint_fingerprint(self.latest_checkpoint)
 
     def read_splits(self) -> dict[str, Any] | None:
         """Returns the `splits.json` of the run that is continued, unless it has none."""
@@ -143,39 +144,33 @@ class RunDirectory:
             fingerprint.log_unverified_code(self.saved, current)
             logger.info(f"The run in {self.location} is already finished.")
             return
-        directories = checkpoint.list_sources(self._checkpoint_directory, settings.scratch, None)
-        checkpoint.check_stored_runs(self.latest_checkpoint, directories, current)
-        self._stack.enter_context(storage.lock_directory(self.directory))
+        self._saver.check_stored_runs(current)
+        if backends.distributed.is_primary_process():
+            self._stack.enter_context(storage.lock_directory(self.directory))
 
     def train_model(
         self,
         lm: NanochatCausalLM,
         data: BatchDataset,
-        steps: int,
-        callbacks: list,
+        evaluation: EvaluationCallback,
         splits: DataSplits | None,
         metadata: fingerprint.Fingerprint,
+        compute_metrics: Callable[[dict[str, Any]], dict[str, Any]] = lambda record: {},
     ) -> None:
-        """Trains for `steps` or until stopped, and saves the model at the end.
+        """Trains for `evaluation.total_steps` or until stopped, and saves the model at the end.
 
-        `callbacks` run before each record is logged. `metadata` is stored with the fingerprint.
+        `metadata` is stored with the fingerprint. `compute_metrics` adds to each step's record.
         """
-        settings, run_id = self.settings, self.saved.get(fingerprint.RUN_ID_KEY) or uuid.uuid4().hex
-        saver = checkpoint.Checkpoint(
-            self._checkpoint_directory,
-            **select_fields(settings, "save_interval", "save_every", "time_limit", "scratch"),
-            resume_from=self._resume_directory,
-            files=[self.directory / layout.METRICS_FILE],
-            settings={**self.fingerprint, **metadata, fingerprint.RUN_ID_KEY: run_id},
-            start_time=self.start_time,
-            after_save=self._upload_checkpoint,
-        )
+        settings, saver, steps = self.settings, self._saver, evaluation.total_steps
+        run_id = self.saved.get(fingerprint.RUN_ID_KEY) or uuid.uuid4().hex
+        saver.settings = {**self.fingerprint, **metadata, fingerprint.RUN_ID_KEY: run_id}
         batch_tokens = math.prod(data.batch_shape)
 
-        def compute_step_time(record: dict[str, Any]) -> dict[str, float]:
-            return {"step_seconds": round(batch_tokens / record["tokens_per_second"], 6)}
+        def complete_record(record: dict[str, Any]) -> dict[str, Any]:
+            record["step_seconds"] = round(batch_tokens / record["tokens_per_second"], 6)
+            return compute_metrics(record)
 
-        callbacks = [metrics.MetricsCallback(compute_step_time), *callbacks]
+        callbacks = [metrics.MetricsCallback(complete_record), evaluation]
         if is_primary_process := backends.distributed.is_primary_process():
             self._write_settings(lm, batch_tokens)  # first: it marks the directory as a run's
             lm.tokenizer.save_assets(self.directory)
@@ -187,21 +182,16 @@ class RunDirectory:
             loggers = metrics.open_loggers(settings, self.directory, run_id, step)
             callbacks += [self._stack.enter_context(loggers), metrics.ProgressCallback(steps)]
         if settings.profile:  # Every process must pause at the same steps.
-            callbacks.append(metrics.ProfilerCallback(self.directory / "profile"))
+            callbacks.append(metrics.ProfilerCallback(self.directory / "profile", steps))
         callbacks.append(saver)
         if isinstance(lm.optimizer, MuonAdamW):
-            classes = (EvaluationCallback, metrics.ProgressCallback, checkpoint.Checkpoint)
-            listeners = [c.set_total_steps for c in callbacks if isinstance(c, classes)]
-            callbacks.insert(0, DeadlineCallback(self.start_time, settings.finish_in, listeners))
+            callbacks.insert(0, DeadlineCallback(self.start_time, settings.finish_in, [*callbacks]))
             # A later `lm.fit` starts its own schedule, since this one ends at zero.
             self._stack.callback(setattr, lm.optimizer, "fixed_schedule", None)
         lm.fit(data, steps_per_epoch=steps, callbacks=callbacks, verbose=None)
         if not saver.stopped:
             try:
-                final_checkpoint = saver.find_latest_checkpoint()
-                for directory in (saver.directory, saver.scratch):  # Frees space for the model.
-                    storage.prune_checkpoints(directory, keep=final_checkpoint)
-                self._save_final_model(lm, final_checkpoint)
+                self._save_final_model(lm)
             except BaseException:
                 saver.copy_after_error()
                 raise
@@ -210,10 +200,14 @@ class RunDirectory:
             self.location.upload_changes()
         storage.synchronize_processes()  # so that every process sees the saved model
 
-    def _upload_checkpoint(self) -> None:
+    def _finish_save(self) -> None:
+        base_directory = self.directory / layout.SPEEDRUN_BASE_DIRECTORY
+        if (self.directory / layout.SPEEDRUN_FILE).exists() and layout.is_finished(base_directory):
+            # Drive keeps these until the base model is uploaded, which is during fine-tuning.
+            storage.prune_checkpoints(base_directory / layout.CHECKPOINTS_DIRECTORY, keep=None)
         if self.location.mirror:  # A mirror deletes files only after it has uploaded the new ones.
-            latest = layout.find_latest_checkpoint([self._checkpoint_directory])
-            storage.prune_checkpoints(self._checkpoint_directory, keep=latest)
+            directory = self._saver.directory
+            storage.prune_checkpoints(directory, keep=layout.find_latest_checkpoint([directory]))
             self.location.upload_changes()
 
     def _write_settings(self, lm: NanochatCausalLM, batch_tokens: int) -> None:
@@ -224,7 +218,10 @@ class RunDirectory:
         versions = get_versions() | {"backend": keras.backend.backend(), "devices": devices}
         report.write_run_settings(self.directory, self.settings.stage, sizes | flags, versions)
 
-    def _save_final_model(self, lm: NanochatCausalLM, final_checkpoint: Path | None) -> None:
+    def _save_final_model(self, lm: NanochatCausalLM) -> None:
+        final_checkpoint = self._saver.find_latest_checkpoint()
+        for directory in (self._saver.directory, self._saver.scratch):  # Frees space for the model.
+            storage.prune_checkpoints(directory, keep=final_checkpoint)
         partial_directory = self.directory / layout.PARTIAL_MODEL_DIRECTORY
         if is_primary_process := backends.distributed.is_primary_process():
             delete_path(partial_directory)

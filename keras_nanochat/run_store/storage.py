@@ -26,18 +26,14 @@ DRIVE_DIRECTORIES = (Path("/content/drive"), Path("/content/gdrive"))
 DRIVE_UPLOAD_SECONDS = 600
 
 
-@contextlib.contextmanager
-def lock_directory(directory: Path, lock_name: str = ".lock") -> Iterator[None]:
-    """Creates `directory` and locks it against other runs. The primary process holds the lock."""
+def lock_directory(directory: Path, lock_name: str = ".lock") -> contextlib.AbstractContextManager:
+    """Creates `directory`, and locks it against other runs until the returned context exits."""
     directory.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            if backends.distributed.is_primary_process():
-                stack.enter_context(filelock.FileLock(directory / lock_name, timeout=0))
-        except filelock.Timeout:
-            message = f"Another run is using {directory}. Stop it, or use another directory."
-            raise OSError(message) from None
-        yield
+    try:
+        return filelock.FileLock(directory / lock_name).acquire(timeout=0)
+    except filelock.Timeout:
+        message = f"Another run is using {directory}. Stop it, or use another directory."
+        raise OSError(message) from None
 
 
 def synchronize_processes() -> None:
@@ -108,6 +104,11 @@ def _delete_checkpoint(checkpoint: Path) -> None:
         checkpoint.rmdir()
 
 
+def is_on_drive(directory: Path) -> bool:
+    """Returns whether `directory` is in Colab's Google Drive."""
+    return any(map(directory.resolve().is_relative_to, DRIVE_DIRECTORIES))
+
+
 def _list_drive_fallbacks(directory: Path) -> list[Path]:
     """Returns the checkpoints whose successor, or the run's model, may not be uploaded yet."""
     checkpoints = filter(layout.is_intact, layout.list_checkpoints([directory]))
@@ -125,8 +126,7 @@ def prune_checkpoints(directory: Path, keep: Path | None) -> None:
     """Deletes the checkpoints in `directory`, except `keep` and those that Drive still needs."""
     if not backends.distributed.is_primary_process():
         return
-    is_on_drive = any(map(directory.resolve().is_relative_to, DRIVE_DIRECTORIES))
-    fallbacks = _list_drive_fallbacks(directory) if is_on_drive else []
+    fallbacks = _list_drive_fallbacks(directory) if is_on_drive(directory) else []
     kept = {path.resolve() for path in (keep, *fallbacks) if path}
     for checkpoint in list(directory.glob(layout.STEP_DIRECTORY_PATTERN)):
         if checkpoint.resolve() not in kept:

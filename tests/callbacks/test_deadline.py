@@ -64,15 +64,15 @@ def test_early_resize_keeps_the_recipes_proportions():
     ids=["constant", "speeds_up", "slows_down", "evaluates"],
 )
 def test_run_ends_near_its_deadline_when_the_speed_changes(monkeypatch, get_step_seconds):
-    clock, totals = [0.0], [5000]
+    clock, progress = [0.0], types.SimpleNamespace(total_steps=5000)
     monkeypatch.setattr(deadline, "time", types.SimpleNamespace(monotonic=lambda: clock[0]))
     optimizer = types.SimpleNamespace(schedule=SCHEDULE._replace(steps=5000, warmdown_steps=3250))
     optimizer.start = lambda schedule, step: setattr(optimizer, "schedule", schedule)
-    callback = deadline.DeadlineCallback(0.0, "10m", [totals.append])
+    callback = deadline.DeadlineCallback(0.0, "10m", [progress])
     callback.on_fit_begin(types.SimpleNamespace(optimizer=optimizer), None, 5000)
     callback.on_train_begin()
     step = 0
-    while step < totals[-1]:
+    while step < progress.total_steps:
         step += 1
         clock[0] += get_step_seconds(step) + 30 * (step == 1)
         callback.on_update({"step": step}, callback.pauses_at(step))

@@ -29,6 +29,7 @@ from keras_nanochat.commands.speedrun import Speedrun, hardware, plan
 from keras_nanochat.commands.speedrun.plan import Throughput
 from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.data.tasks import toy
+from keras_nanochat.run_store import storage
 from keras_nanochat.run_store.layout import find_latest_checkpoint, read_marker
 
 
@@ -76,11 +77,24 @@ def test_evaluation_that_would_exceed_time_limit_is_left_to_the_next_call(
 
 
 @pytest.mark.one_backend
-def test_tiny_speedrun_ends_in_a_model_that_chats(flags, tmp_path, monkeypatch):
+def test_tiny_speedrun_ends_in_a_model_that_chats(flags, tmp_path, monkeypatch, capsys):
+    """It runs on a mock Drive, which completes the base model's upload during fine-tuning."""
+    run_finetuning, base_checkpoints = Speedrun._run_finetuning, tmp_path / "out/base/checkpoints"
+
+    def upload_and_finetune(self):
+        assert find_latest_checkpoint([base_checkpoints])
+        monkeypatch.setattr(storage, "DRIVE_UPLOAD_SECONDS", 0)
+        is_finished = run_finetuning(self)
+        assert not find_latest_checkpoint([base_checkpoints])
+        return is_finished
+
+    monkeypatch.setattr(storage, "DRIVE_DIRECTORIES", [tmp_path.resolve()])
+    monkeypatch.setattr(Speedrun, "_run_finetuning", upload_and_finetune)
     monkeypatch.setattr(plan, "GENERATED_TOKENS", 7500)
     monkeypatch.setattr(plan, "MIN_BATCH_TOKENS", 512)
-    del flags["chat_data"]
+    del flags["chat_data"], flags["dtype"]
     result = kn.speedrun(tmp_path / "out", **flags)
+    assert "Precision: float32, because" in capsys.readouterr().err
     assert result["finished"] and result["scores"].keys() == {"arithmetic"}
     assert result["pretraining_val_bpb"] < 1 and all(result["base_samples"].values())
     lm = kn.from_preset(result["model"])

@@ -12,7 +12,6 @@ from keras_nanochat.commands.speedrun.plan import (
     MAX_EPOCHS,
     DataSizes,
     Throughput,
-    build_architecture,
     build_feasible_plan,
     estimate_output_bytes,
 )
@@ -22,6 +21,7 @@ from keras_nanochat.commands.speedrun.state import (
     open_state,
     read_state,
 )
+from keras_nanochat.config.commands.pretrain import ModelSettings
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.run_store.mirror import Location
 
@@ -45,7 +45,9 @@ def test_plans_fill_the_budget_with_a_model_near_the_recipes_ratio(speed):
     for seconds in (600, 3600, 8 * 3600):
         plan = make_plan(str(seconds), speed, max_output_gb=1000)
         assert 15 + sum(plan.stage_seconds.values()) == pytest.approx(seconds, abs=1)
-        ratio = plan.tokens / build_architecture(plan.get_model_flags()).scaling_parameters
+        architecture = ModelSettings(**plan.get_model_flags()).build_architecture()
+        assert plan.parameters == architecture.parameters
+        ratio = plan.tokens / architecture.scaling_parameters
         assert 5 / 12 < ratio / min(12, 2 * plan.depth) < 30 / 12
         shard_characters = {"climbmix": 250e6, "tinystories": 470e6}[plan.corpus_source]
         assert plan.shards * shard_characters >= plan.tokens * 4.8
@@ -58,9 +60,22 @@ def test_plans_fill_the_budget_with_a_model_near_the_recipes_ratio(speed):
 def test_output_stays_within_kaggles_limit():
     plans = [make_plan("100h", TPU_SLICE, scratch=scratch) for scratch in (None, Path("scratch"))]
     assert plans[0].depth < plans[1].depth
-    for has_scratch, plan in enumerate(plans):
+    for checkpoint_count, plan in zip((2, 1), plans, strict=True):
         assert plan.limited_by == "max_output_gb"
-        assert estimate_output_bytes(plan.model_bytes, plan.checkpoint_bytes, has_scratch) <= 20e9
+        assert plan.model_bytes + checkpoint_count * plan.checkpoint_bytes <= 20e9
+
+
+@pytest.mark.parametrize(
+    ("flags", "checkpoint_count"),
+    [({}, 4), ({"save_interval": "5m"}, 6), ({"scratch": Path("scratch")}, 2)],
+)
+def test_plan_counts_the_checkpoints_that_drive_keeps(flags, checkpoint_count):
+    out = Path("/content/drive/MyDrive/run")
+    settings = SpeedrunSettings(out=out, max_output_gb=10, **flags)
+    plan = build_feasible_plan(settings, DataSizes(), TPU_SLICE, 15)
+    peak_bytes = 2 * plan.model_bytes + checkpoint_count * plan.checkpoint_bytes
+    assert estimate_output_bytes(settings, plan) == peak_bytes <= 10e9
+    assert plan.depth < make_plan("8h", TPU_SLICE, max_output_gb=10, **flags).depth
 
 
 def test_small_corpus_ends_early_and_needs_no_download():

@@ -64,6 +64,8 @@ def test_named_recipe_in_a_grid_sets_its_own_defaults():
         ("--grid depth=4 --variants depth=6", "in both grid and variants"),
         ("--seeds 1 1", "no duplicates"),
         ("--jobs -1", "jobs=-1"),
+        ("--save-interval soon", "not a duration"),
+        ("--grid depth=4 --num-devices 0", "num_devices=0"),
     ],
 )
 def test_invalid_sweep_is_rejected_before_training(arguments, message):

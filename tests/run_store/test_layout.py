@@ -42,7 +42,7 @@ def test_users_file_in_out_is_rejected_and_kept(tmp_path, name):
     write_file(tmp_path / name, '{"versions": {"other": "1"}}')
     before, message = read_files(tmp_path), f"holds {name.split('/')[0]}, which this run did not"
     settings = PretrainSettings(data="", out=tmp_path)
-    with pytest.raises(FileExistsError, match=message), open_run(settings, tmp_path, 0):
+    with pytest.raises(FileExistsError, match=message), open_run(settings, tmp_path):
         pass
     assert read_files(tmp_path) == before and not layout.is_run_directory(tmp_path)
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import keras
 
 from keras_nanochat.commands.ablation import compare_runs, page
@@ -25,7 +24,7 @@ from keras_nanochat.config.commands.experiments import PYTHON_ARGUMENTS, Flags, 
 from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.data.discovery.corpus import compute_corpus_fingerprint, load_corpus
 from keras_nanochat.data.discovery.resolve import DataSource, is_table, resolve_source
-from keras_nanochat.run_store import fingerprint, layout, report
+from keras_nanochat.run_store import fingerprint, layout, report, storage
 from keras_nanochat.trainer.dispatcher import defer_signal
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
@@ -91,7 +90,7 @@ def sweep(
         for name, run_flags in configurations.items()
     }
     page.check_page_path(settings.out / PAGE_FILE)
-    with _lock_sweep(settings.out):
+    with storage.lock_directory(settings.out, ".sweep.lock"):
         _update_manifest(settings, list(runs))
         _share_tokenizers(runs, settings)
 
@@ -118,15 +117,6 @@ def sweep(
     valid_runs = [run for run in stored_runs if run.directory not in failed_directories]
     status = {"finished": finished_count == len(runs), "failed": failed, "ok": not failed}
     return build_comparison(valid_runs, settings.out / PAGE_FILE) | status
-
-
-def _lock_sweep(directory: Path) -> filelock.AcquireReturnProxy:
-    """Unlike a run's lock, this does not initialize the device, which the workers need."""
-    directory.mkdir(parents=True, exist_ok=True)
-    try:
-        return filelock.FileLock(directory / ".sweep.lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise OSError(f"Another sweep is using {directory}. Stop it, or use another out.") from None
 
 
 def _update_manifest(settings: SweepSettings, paths: list[str]) -> None:
@@ -214,9 +204,8 @@ def run_jobs(jobs: Iterable[Job], job_count: int, directory: Path) -> dict[str, 
 
     def report_failure(name: str, error: BaseException) -> None:
         errors[name] = f"{type(error).__name__}: {error}"
-        logger.error(
-            "\n".join([f"{name} failed. {errors[name]}", *getattr(error, "__notes__", [])])
-        )
+        notes = getattr(error, "__notes__", [])  # A worker adds the traceback.
+        logger.error("\n".join([f"{name} failed. {errors[name]}", *notes]))
 
     def wait_for_workers(max_running: int) -> None:
         while len(workers) > max_running:

@@ -31,7 +31,6 @@ from keras_nanochat.commands.speedrun.state import (
     read_inputs,
 )
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.config.commands.pretrain import TokenizerSettings
 from keras_nanochat.config.commands.run import format_duration, parse_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe
@@ -42,8 +41,7 @@ from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.data.tasks import toy
 from keras_nanochat.data.tasks.tasks import stream_task
 from keras_nanochat.evaluation.results import EvaluationResult
-from keras_nanochat.generation.detokenizer import detokenize_reply
-from keras_nanochat.generation.engine import Engine
+from keras_nanochat.generation.chat import stream_continuation
 from keras_nanochat.run_store import layout, mirror, model_loading, report, storage
 from keras_nanochat.utils.files import delete_path
 from keras_nanochat.utils.logging import logger
@@ -53,7 +51,6 @@ PROMPTS = ("Once upon a time", "The capital of France is")
 QUESTIONS = ("Hello!", "What is the capital of France?", "Tell me a short story.")
 GENERATED_QUESTIONS = ("Hello!", "What is 347 + 12?", "Tell me a story about a dog.")
 SAMPLE_TOKENS, REPLY_TOKENS, ARITHMETIC_QUESTION_COUNT = 48, 192, 32
-SAMPLING: dict[str, Any] = {"temperature": 0.6, "top_k": 50}  # the defaults of `chat`
 # For generated conversations. They teach new skills, which takes many steps at high rates.
 GENERATED_LR_FRAC, SOURCE_DOCUMENT_COUNT, REPLY_CHARACTERS_PER_POSITION = 4.0, 5000, 1.5
 MIN_FINETUNING_FRACTION = 0.75  # of its planned time, even if earlier stages used up the budget
@@ -148,6 +145,8 @@ class Speedrun:
             state = SpeedrunState(inputs.identity, plan, {})
         self.state, self.plan = state, state.plan
         logger.info(self.plan.format_summary())
+        if hardware.get_step_flags(settings, self.plan)["dtype"] != settings.dtype:
+            logger.info("  Precision: float32, because casts would slow so narrow a model down.")
         if (stage := self._find_next_stage()) in STAGES[:3]:
             hardware.check_disk_space(settings, self.plan, self.directory, stage)
         if is_new:
@@ -212,6 +211,7 @@ class Speedrun:
             self.state.save_json(self.location)
             has_progressed = True
             gc.collect()  # frees the stage's device memory
+        self._delete_completed_checkpoints()  # On Drive, only a later call may be able to.
         if stage != "finished":
             logger.info(f"Stopped at time_limit, in {stage}. Repeat the call to continue.")
         if has_progressed or stage != "finished":
@@ -237,13 +237,8 @@ class Speedrun:
 
     def _train_tokenizer(self) -> bool:
         directory = self.directory / TOKENIZER_DIRECTORY
-        settings = TokenizerSettings(
-            data="",
-            out=directory,
-            vocab_size=self.plan.vocab_size,
-            max_chars=self.plan.tokenizer_characters,
-        )
-        tokenizer = train_on_corpus(self._load_training_chunks(), settings)
+        chunks, plan = self._load_training_chunks(), self.plan
+        tokenizer = train_on_corpus(chunks, plan.vocab_size, plan.tokenizer_characters)
         delete_path(directory)  # A killed invocation may have left part of one.
         tokenizer.save_to_preset(str(directory))
         return True
@@ -336,9 +331,8 @@ class Speedrun:
         seed = self.settings.seed
         lm = model_loading.load_for_inference(self.base_directory)
         for text in PROMPTS:
-            prompt = [lm.tokenizer.start_token_id, *lm.tokenizer.encode(text)]
-            [token_ids] = Engine(lm).generate([prompt], SAMPLE_TOKENS, **SAMPLING, seed=seed)
-            self.state.base_samples[text] = str(detokenize_reply(lm.tokenizer, token_ids))
+            stream = stream_continuation(lm, text, max_new_tokens=SAMPLE_TOKENS, seed=seed)
+            self.state.base_samples[text] = "".join(stream)
         lm = model_loading.load_for_inference(self.directory)
         questions = GENERATED_QUESTIONS if self.plan.chat_source == "generated" else QUESTIONS
         self.state.replies = {

@@ -13,11 +13,11 @@ from keras_nanochat.commands.speedrun.plan import (
     DataSizes,
     SpeedrunPlan,
     Throughput,
-    build_architecture,
     build_feasible_plan,
     build_plan,
     estimate_output_bytes,
 )
+from keras_nanochat.config.commands.pretrain import ModelSettings
 from keras_nanochat.config.commands.run import StepSettings, select_fields
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.data.discovery.climbmix import CORPORA
@@ -32,6 +32,10 @@ GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 5e10, 1e13
 TIMED_STEPS, MAX_MEASUREMENTS, MEASUREMENT_FRACTION = 5, 3, 0.08
 MIN_BUDGET_TO_COMPILE = 1800  # torch.compile takes minutes, in each stage.
 MAX_FLOAT32_DEPTH = 3  # Such narrow models spend more on casts than 16-bit matmuls save.
+DISK_HINT = (
+    "Free disk space, move one of those to another disk, set `scratch`, or lower max_output_gb or "
+    "the budget for a new run."
+)
 
 
 def get_step_flags(settings: SpeedrunSettings, plan: SpeedrunPlan) -> dict[str, Any]:
@@ -58,7 +62,8 @@ def measure_throughput(*, num_devices: int | None, **flags: Any) -> Throughput:
     training_seconds = (bench.WARMUP_STEPS + TIMED_STEPS) * step_seconds
     startup_seconds = max(0.0, time.perf_counter() - start_time - training_seconds)
     gc.collect()  # frees the model's device memory
-    flops = report["tokens_per_second"] * build_architecture(flags).flops_per_token
+    architecture = ModelSettings(**flags).build_architecture()
+    flops = report["tokens_per_second"] * architecture.flops_per_token
     if device_count == 1:  # Without a mesh, `bench` has used every device.
         flops /= backends.devices.get_device_info().device_count
     return Throughput(flops, startup_seconds, device_count, flags["depth"])
@@ -95,34 +100,23 @@ def check_disk_space(
     settings: SpeedrunSettings, plan: SpeedrunPlan, directory: Path, stage: str
 ) -> None:
     """Raises `OSError` unless each disk can hold what `stage` and the later stages write."""
-    scratch = settings.scratch and Path(settings.scratch).expanduser()
-    output_bytes = estimate_output_bytes(plan.model_bytes, plan.checkpoint_bytes, bool(scratch))
-    stored_bytes = sum(
-        files.count_file_bytes(directory, f"{prefix}{name}/**/*")
-        for prefix in ("", "base/")
-        for name in ("model", "checkpoints")
-    )
-    requirements = {"out": (directory, output_bytes - stored_bytes)}
-    if scratch:
-        stored_bytes = files.count_file_bytes(scratch, "*/step_*/**/*")
-        requirements["scratch"] = scratch, 2 * plan.checkpoint_bytes - stored_bytes
+    # A plan that an earlier release stored may exceed `max_output_gb` on Drive, and must resume.
+    output_bytes = min(estimate_output_bytes(settings, plan), int(settings.max_output_gb * 1e9))
+    # By flag: its directory, its peak size, and the patterns of the files that count toward that.
+    requirements = {"out": (directory, output_bytes, ["**/model/**/*", "**/checkpoints/**/*"])}
+    if settings.scratch:
+        requirements["scratch"] = settings.scratch, 2 * plan.checkpoint_bytes, ["*/step_*/**/*"]
     if plan.shards and stage != "fine-tuning":
-        downloads = Path(settings.download_directory).expanduser()
-        stored_bytes = files.count_file_bytes(downloads, "**/*.parquet")
-        shard_bytes = (plan.shards + 1) * CORPORA[
-            plan.corpus_source
-        ].shard_file_bytes - stored_bytes
-        requirements["download_directory"] = downloads, shard_bytes
+        size = (plan.shards + 1) * CORPORA[plan.corpus_source].shard_file_bytes
+        requirements["download_directory"] = settings.download_directory, size, ["**/*.parquet"]
 
-    names_by_disk = collections.defaultdict(list)
-    for name, (path, byte_count) in requirements.items():
+    required_by_disk: dict[int, dict[str, int]] = collections.defaultdict(dict)
+    for name, (path, byte_count, patterns) in requirements.items():
+        path = Path(path).expanduser()
+        byte_count -= sum(files.count_file_bytes(path, pattern) for pattern in patterns)
         if byte_count > 0:
-            names_by_disk[files.find_existing_ancestor(path).stat().st_dev].append(name)
-    hint = (
-        "Free disk space, move one of those to another disk, set `scratch`, or lower max_output_gb "
-        "or the budget for a new run."
-    )
-    for names in names_by_disk.values():
-        parts = ", ".join(f"{requirements[name][1] / 1e9:.3g} GB in {name}" for name in names)
-        path, byte_count = requirements[names[0]][0], sum(requirements[name][1] for name in names)
-        files.check_disk_space(path, byte_count, f"The speedrun ({parts})", hint)
+            required_by_disk[files.find_existing_ancestor(path).stat().st_dev][name] = byte_count
+    for required in required_by_disk.values():
+        parts = ", ".join(f"{size / 1e9:.3g} GB in {name}" for name, size in required.items())
+        path = Path(requirements[next(iter(required))][0]).expanduser()
+        files.check_disk_space(path, sum(required.values()), f"The speedrun ({parts})", DISK_HINT)

@@ -2,28 +2,28 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from keras_nanochat.commands.plan import CHARACTERS_PER_TOKEN
-from keras_nanochat.config.architecture import Architecture
-from keras_nanochat.config.commands.run import format_duration
+from keras_nanochat.config.commands.pretrain import ModelSettings
+from keras_nanochat.config.commands.run import format_duration, parse_duration, select_fields
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.config.recipe import Recipe, RecipeName, get_named_defaults
+from keras_nanochat.config.recipe import RecipeName
 from keras_nanochat.data.discovery.climbmix import count_shards
 from keras_nanochat.distribution.estimates import estimate_optimizer_bytes
+from keras_nanochat.run_store import storage
 
 DEPTHS = (*range(1, 8), *range(8, 66, 2))
 # The flags of each size class, by its largest depth. Upstream's sizes would give most of a small
 # model's FLOPs to the output head. Deeper models have the recipe's sizes.
-SIZE_CLASSES = {
+SIZE_CLASSES: dict[int, dict[str, Any]] = {
     1: {"vocab_size": 2048, "max_seq_len": 128, "head_dim": 64},
     2: {"vocab_size": 4096, "max_seq_len": 256, "head_dim": 48, "aspect_ratio": 48},
     3: {"vocab_size": 8192, "max_seq_len": 256, "head_dim": 64, "aspect_ratio": 42},
     5: {"vocab_size": 8192, "max_seq_len": 512},
     7: {"vocab_size": 16384, "max_seq_len": 1024},
 }
-UPSTREAM_SIZES = {"vocab_size": 32768, "max_seq_len": 2048, "head_dim": 128, "aspect_ratio": 64}
+MODEL_FLAGS = ("recipe", "depth", "vocab_size", "max_seq_len", "head_dim", "aspect_ratio")
 MAX_SMALL_DEPTH = 5  # Up to this depth, the context is shorter than SmolTalk's conversations.
 MIN_VOCABULARY_SIZE, MIN_OCCURRENCES = 512, 200  # of an average token in the corpus
 TARGET_STEPS, MIN_STEPS, MIN_BATCH_TOKENS = 600, 50, 2048  # The batch shrinks to reach the first.
@@ -47,11 +47,8 @@ GENERATED_TOKENS, GENERATED_FRACTION, MIN_PRETRAINING_TOKENS = 1.6e6, 0.4, 3e6
 TOKENIZER_CHARACTERS_PER_SECOND, MAX_TOKENIZER_CHARACTERS = 5e6, 2_000_000_000
 MIN_TOKENIZER_CHARACTERS, MIN_CONVERSATIONS = 10_000_000, 100
 MIXTURE_TOKENS, MIXTURE_CONVERSATIONS, SMOLTALK_CONVERSATIONS = 500e6, 600_000, 460_000
-TOKENS_PER_CONVERSATION, TOKENS_PER_GENERATED_CONVERSATION, CONVERSATIONS_PER_SECOND = (
-    900,
-    100,
-    1000,
-)
+TOKENS_PER_CONVERSATION, TOKENS_PER_GENERATED_CONVERSATION = 900, 100
+CONVERSATIONS_PER_SECOND = 1000
 TASK_TOKENS_PER_EXAMPLE = 20_000  # one example of every task, in training tokens of equal time
 STAGE_END_SECONDS, SAVED_BYTES_PER_SECOND = 3, 5e7  # saving a model, and writing a report
 FIXED_STARTUP_LAYERS = 2  # Compiling the rest of a step takes as long as this many layers.
@@ -114,8 +111,7 @@ class SpeedrunPlan:
 
     def get_model_flags(self) -> dict[str, Any]:
         """Returns the size flags of `bench` and `pretrain`."""
-        names = ("recipe", "depth", *UPSTREAM_SIZES, "total_batch_size")
-        return {name: getattr(self, name) for name in names}
+        return select_fields(self, *MODEL_FLAGS, "total_batch_size")
 
     def estimate_save_seconds(self) -> float:
         """Returns the time from a stage's last step to its end."""
@@ -150,26 +146,14 @@ class SpeedrunPlan:
         )
 
 
-def _select_sizes(recipe: RecipeName, depth: int, corpus_tokens: float) -> dict[str, Any]:
-    """Returns the keys of `UPSTREAM_SIZES`, with the values for `depth`."""
-    size_class = next((flags for limit, flags in SIZE_CLASSES.items() if depth <= limit), {})
-    defaults = UPSTREAM_SIZES | get_named_defaults(recipe, depth) | size_class
-    sizes = {name: defaults[name] for name in UPSTREAM_SIZES}
-    if corpus_tokens < MIN_OCCURRENCES * sizes["vocab_size"]:
-        vocabulary_size = _round_down_to_power_of_two(corpus_tokens / MIN_OCCURRENCES)
-        sizes["vocab_size"] = max(vocabulary_size, MIN_VOCABULARY_SIZE)
-    return sizes
-
-
-def build_architecture(flags: Mapping[str, Any]) -> Architecture:
-    """Returns the architecture of `flags`, which hold `depth` and the keys of `UPSTREAM_SIZES`."""
-    return Architecture.from_depth(
-        flags["depth"],
-        flags["vocab_size"],
-        aspect_ratio=flags["aspect_ratio"],
-        head_dim=flags["head_dim"],
-        max_sequence_length=flags["max_seq_len"],
-    )
+def _select_model(recipe: RecipeName, depth: int, corpus_tokens: float) -> ModelSettings:
+    """Returns the settings of the size class of `depth`, with a vocabulary that fits the corpus."""
+    sizes = next((flags for limit, flags in SIZE_CLASSES.items() if depth <= limit), {})
+    model = ModelSettings(recipe=recipe, depth=depth, **sizes)
+    vocab_size = model.build_architecture().vocabulary_size
+    if corpus_tokens < MIN_OCCURRENCES * vocab_size:
+        vocab_size = _round_down_to_power_of_two(corpus_tokens / MIN_OCCURRENCES)
+    return dataclasses.replace(model, vocab_size=max(vocab_size, MIN_VOCABULARY_SIZE))
 
 
 def _round_down_to_power_of_two(value: float) -> int:
@@ -180,9 +164,14 @@ def _estimate_save_seconds(byte_count: int) -> float:
     return STAGE_END_SECONDS + byte_count / SAVED_BYTES_PER_SECOND
 
 
-def estimate_output_bytes(model_bytes: int, checkpoint_bytes: int, has_scratch: bool) -> int:
+def estimate_output_bytes(settings: SpeedrunSettings, plan: SpeedrunPlan) -> int:
     """Returns the peak size of `out`: the base model, and fine-tuning's checkpoints."""
-    return model_bytes + (1 if has_scratch else 2) * checkpoint_bytes
+    if not storage.is_on_drive(settings.out):
+        return plan.model_bytes + (1 if settings.scratch else 2) * plan.checkpoint_bytes
+    # Drive also keeps what each stage saved during the last upload time, and so both models.
+    interval = math.inf if settings.scratch else max(parse_duration(settings.save_interval), 1)
+    checkpoint_count = 2 + 2 * math.ceil(storage.DRIVE_UPLOAD_SECONDS / interval)
+    return 2 * plan.model_bytes + checkpoint_count * plan.checkpoint_bytes
 
 
 def _select_tasks(settings: SpeedrunSettings, sizes: DataSizes, is_small: bool) -> list[str]:
@@ -231,14 +220,10 @@ def _plan_depth(
     spent_seconds: float,
     depth: int,
 ) -> SpeedrunPlan:
-    budget, recipe, is_small = (
-        settings.budget_seconds,
-        settings.recipe or "fast",
-        depth <= MAX_SMALL_DEPTH,
-    )
+    budget, is_small = settings.budget_seconds, depth <= MAX_SMALL_DEPTH
     corpus_tokens = sizes.corpus_tokens or math.inf
-    model_flags = {"depth": depth} | _select_sizes(recipe, depth, corpus_tokens)
-    architecture = build_architecture(model_flags)
+    model = _select_model(settings.recipe or "fast", depth, corpus_tokens)
+    architecture = model.build_architecture()
     tokens_per_second = speed.flops_per_second / architecture.flops_per_token
     model_bytes = 4 * architecture.parameters
     checkpoint_bytes = model_bytes + estimate_optimizer_bytes(architecture)
@@ -264,10 +249,8 @@ def _plan_depth(
     tokens = min(affordable_tokens, MAX_EPOCHS * corpus_tokens)
     stage_seconds["pretraining"] = overhead + tokens / tokens_per_second
 
-    batch_tokens = min(
-        Recipe.from_name(recipe, depth).compute_batch_tokens(architecture),
-        _round_down_to_power_of_two(tokens / TARGET_STEPS),
-    )
+    max_batch_tokens = _round_down_to_power_of_two(tokens / TARGET_STEPS)
+    batch_tokens = min(model.compute_batch_tokens(architecture), max_batch_tokens)
     min_batch_tokens = max(MIN_BATCH_TOKENS, architecture.max_sequence_length * speed.device_count)
     batch_tokens = max(batch_tokens, min_batch_tokens)
     max_tokens = min(MAX_STEP_FACTOR * tokens, MAX_EPOCHS * corpus_tokens)
@@ -280,8 +263,7 @@ def _plan_depth(
         # A faster run than planned repeats some shards, and a slower one skips some downloads.
         shards = count_shards(corpus_source, 1.25 * tokens * CHARACTERS_PER_TOKEN)
     return SpeedrunPlan(
-        recipe=recipe,
-        **model_flags,
+        **select_fields(model, *MODEL_FLAGS),
         parameters=architecture.parameters,
         total_batch_size=batch_tokens,
         steps=int(tokens // batch_tokens),
@@ -317,10 +299,10 @@ def build_plan(
     corpus_tokens = sizes.corpus_tokens or math.inf
 
     def count_parameters(plan: SpeedrunPlan) -> int:
-        return build_architecture(plan.get_model_flags()).scaling_parameters
+        return ModelSettings(**plan.get_model_flags()).build_architecture().scaling_parameters
 
     def compute_distance(plan: SpeedrunPlan) -> float:
-        ratio = Recipe.from_name(plan.recipe, plan.depth).target_param_data_ratio
+        ratio = ModelSettings(**plan.get_model_flags()).target_param_data_ratio
         # The shallowest models need fewer tokens, since the head has most of their parameters.
         optimal_tokens = min(ratio, 2 * plan.depth) * count_parameters(plan)
         target_tokens = min(optimal_tokens, TARGET_EPOCHS * corpus_tokens)
@@ -328,8 +310,7 @@ def build_plan(
         return abs(math.log(tokens / target_tokens))
 
     def get_output_gb(plan: SpeedrunPlan) -> float:
-        has_scratch = settings.scratch is not None
-        return estimate_output_bytes(plan.model_bytes, plan.checkpoint_bytes, has_scratch) / 1e9
+        return estimate_output_bytes(settings, plan) / 1e9
 
     depths = [settings.depth] if settings.depth else DEPTHS
     plans = [_plan_depth(settings, sizes, speed, spent_seconds, depth) for depth in depths]

@@ -14,10 +14,10 @@ from keras_nanochat.data.discovery import corpus
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
 from keras_nanochat.evaluation.core import read_bundle
-from keras_nanochat.run_store import fingerprint, layout
+from keras_nanochat.run_store import fingerprint, layout, report
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
 from keras_nanochat.run_store.mirror import Location
-from keras_nanochat.utils.files import delete_path, write_atomically
+from keras_nanochat.utils.files import delete_path
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
 
@@ -120,8 +120,7 @@ class SpeedrunState:
         """Writes `speedrun.json`, and uploads all changes if `location` is in a bucket."""
         location.upload_changes()  # before the state that refers to these files
         contents = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        with write_atomically(location.path / SPEEDRUN_FILE) as temporary_path:
-            temporary_path.write_text(json.dumps(contents, indent=2))
+        report.write_text(location.path / SPEEDRUN_FILE, json.dumps(contents, indent=2))
         location.upload_changes()
 
 
@@ -161,44 +160,38 @@ def read_state(directory: Path) -> SpeedrunState | None:
     )
 
 
-def copy_speedrun(source: Location, target: Location, state: SpeedrunState) -> None:
-    """Copies a speedrun's files, and marks `target` as incomplete until all are there."""
-    logger.info(f"Copying the speedrun in {source}.")
-    dataclasses.replace(state, is_copying=True).save_json(target)
-    names = sorted(set(SPEEDRUN_ENTRIES) - {SPEEDRUN_FILE})
-    for name in names:  # An interrupted copy may have left part of one.
-        delete_path(target.path / name)
-    layout.copy_entries(source.path, target.path, names)
-    state.save_json(target)
-
-
 def open_state(
     inputs: SpeedrunInputs, out: Location, source: Location | None = None
 ) -> SpeedrunState | None:
     """Returns the state in `out`, after copying `source`, which is `resume_from`, if needed."""
-    source_state = read_state(source.path) if source else None
-    if (state := read_state(out.path)) is None:
+    state, source_state = read_state(out.path), read_state(source.path) if source else None
+    if state is None:
         out.reject_existing_entries(SPEEDRUN_ENTRIES)
-    else:
+    elif source_state and source_state.run_id != state.run_id:
+        raise ValueError(
+            f"out={out} holds another speedrun than resume_from={source}. Use a new out, or omit "
+            "resume_from to continue that one."
+        )
+    elif not state.is_copying:
         state.check_inputs(inputs, out)
-        if source_state and source_state.run_id != state.run_id:
-            raise ValueError(
-                f"out={out} holds another speedrun than resume_from="
-                f"{source}. Use a new out, or omit resume_from to continue that one."
-            )
-        if not state.is_copying:
-            if source:
-                logger.info(f"{out} already holds this speedrun, so it continues there.")
-            return state
+        if source:
+            logger.info(f"{out} already holds this speedrun, so it continues there.")
+        return state
     if source is None:
         if state:
             raise ValueError(f"{out} is an incomplete copy. Pass resume_from again.")
         return None
     if source_state is None or source_state.is_copying:
         raise FileNotFoundError(
-            f"There is no complete speedrun in {source}. Set resume_from to the "
-            "directory that holds speedrun.json, or omit it to start a new speedrun."
+            f"There is no complete speedrun in {source}. Set resume_from to the directory that "
+            "holds speedrun.json, or omit it to start a new speedrun."
         )
     source_state.check_inputs(inputs, source)
-    copy_speedrun(source, out, source_state)
+    logger.info(f"Copying the speedrun in {source}.")
+    dataclasses.replace(source_state, is_copying=True).save_json(out)
+    names = sorted(set(SPEEDRUN_ENTRIES) - {SPEEDRUN_FILE})
+    for name in names:  # An interrupted copy may have left part of one.
+        delete_path(out.path / name)
+    layout.copy_entries(source.path, out.path, names)
+    source_state.save_json(out)
     return source_state

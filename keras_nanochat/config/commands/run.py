@@ -51,7 +51,7 @@ class Settings:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
             value = getattr(self, field.name)
             for x in getattr(field.type, "__metadata__", ()):
                 if isinstance(x, Range) and value not in (None, x.unset):
