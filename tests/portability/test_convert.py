@@ -173,6 +173,37 @@ def test_only_causal_attention_is_replaced(torch, models, options, window, reaso
     assert (call["window"], call["reason"]) == (window, reason)
 
 
+@pytest.mark.parametrize(("dropout", "window"), [(0.0, 3), (0.1, None)])
+def test_torch_encoder_converts_with_a_causal_mask(torch, models, dropout, window):
+    mask = torch.nn.Transformer.generate_square_subsequent_mask(4)
+    module = models.Expression(lambda module, x: module.encoder(x, mask))
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8, dropout, batch_first=True)
+    module.encoder = torch.nn.TransformerEncoder(layer, 1)
+    (call,) = convert(module, torch.randn(2, 4, 4)).report["attention"]
+    assert call["window"] == window
+
+
+def test_bfloat16_embeddings_with_float32_matrices_run_under_autocast(torch):
+    module = torch.nn.Sequential(torch.nn.Embedding(8, 4).bfloat16(), torch.nn.Linear(4, 4))
+    outputs = convert(module, ids := torch.arange(8))(ids)
+    with torch.autocast("cpu"):
+        expected = module(ids).detach().float()
+    np.testing.assert_allclose(outputs.astype("float32"), expected, atol=2**-7)
+
+
+def test_rounding_at_a_relu_does_not_fail_the_gradients(torch, models):
+    """Each input of the ReLU is a rounding error, whose sign depends on the order of a sum."""
+
+    def subtract_sums(module, x):
+        terms = x[..., None] * torch.linspace(1, 2, 1000)
+        return terms.sum(-1) - terms.detach().flip(-1).sum(-1)
+
+    module = torch.nn.Sequential(models.Expression(subtract_sums), torch.nn.ReLU())
+    module.append(models.Expression(lambda _, x: x + 1000))
+    report = convert(module, torch.randn(16, 4)).report
+    assert max(row["error"] for row in report["gradients"]) < 1e-5
+
+
 def test_layout_map_overrides_default_rule(models):
     layout_map = keras.distribution.LayoutMap(kn.distribute("data", 2).device_mesh)
     layout_map[r"qkv\.weight"] = ("model", None)

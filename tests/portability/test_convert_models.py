@@ -89,8 +89,7 @@ def test_pretrained_model_converts(torch, name):
     ids = torch.randint(1000, 5000, (2, 16))
     inputs = {"input_ids": ids, "labels": ids}
     if "Image" in PRETRAINED[name]:
-        shape = (1, 3, 224, 224) if "vit" in name else (2, 3, 64, 64)
-        inputs = {"pixel_values": torch.randn(shape), "labels": torch.arange(shape[0])}
+        inputs = {"pixel_values": torch.randn(2, 3, 224, 224), "labels": torch.arange(2)}
     assert bool(convert_and_lower(name, module, inputs)) == ("SmolLM2" in name)
 
 

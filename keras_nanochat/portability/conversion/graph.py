@@ -21,7 +21,9 @@ from torch import fx
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import proxy_tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules import transformer
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torchax.interop import call_torch
@@ -74,8 +76,10 @@ def create_locator(module: torch.nn.Module) -> Locator:
 
 
 @contextlib.contextmanager
-def borrow_module(module: torch.nn.Module, training: bool) -> Iterator[None]:
-    """Sets the mode of `module`, and afterwards restores every attribute of its submodules."""
+def borrow_module(module: torch.nn.Module, training: bool, dtype: str) -> Iterator[None]:
+    """Sets the mode of `module` and autocast, and afterwards restores its submodules' attributes."""
+    # Early nanochat has bfloat16 embeddings and float32 matrices, which need autocast.
+    is_mixed = {torch.bfloat16, torch.float32} <= {x.dtype for x in module.parameters()}
     with contextlib.ExitStack() as stack:
         for submodule in module.modules():
             tables = {key: dict(vars(submodule)[key]) for key in ("_parameters", "_buffers")}
@@ -89,6 +93,8 @@ def borrow_module(module: torch.nn.Module, training: bool) -> Iterator[None]:
             if "flash_attn" in getattr(function := names.get("flash_attn_func"), "__module__", ""):
                 stack.callback(names.update, flash_attn_func=function)
                 names.update(flash_attn_func=attention.flash_attn_func)
+        stack.enter_context(torch.autocast("cpu", enabled=is_mixed or dtype == "bfloat16"))
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
@@ -103,7 +109,7 @@ def run_module(module: torch.nn.Module, tensors: Tensors, inputs: Any, record: b
 
     def record_output(name: str, submodule: object, args: object, result: object) -> None:
         for tensor in filter(torch.is_floating_point, list_tensors(result)):
-            activations[f"{name}:{len(activations)}"] = tensor.detach().clone()
+            activations[f"{name}:{len(activations)}"] = tensor.clone()
 
     with contextlib.ExitStack() as stack:
         for name, submodule in module.named_modules():
@@ -138,11 +144,14 @@ class _TracingMode(TorchFunctionMode):
         self, function: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if function is functional.multi_head_attention_forward:  # Its call of SDPA must be seen.
+            with self, mock.patch.object(functional, "has_torch_function", lambda tensors: False):
+                return function(*args, **kwargs)
         if not torch.is_grad_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
         self.ignore_index = kwargs.get("ignore_index", self.ignore_index)
         result = function(*args, **kwargs)
-        if function is torch.nn.functional.scaled_dot_product_attention:
+        if function is functional.scaled_dot_product_attention:
             result = attention.mark_call(result, *args, **kwargs)
         proxy_mode = proxy_tensor.get_proxy_mode()  # None inside an operator
         for node in reversed(proxy_mode.tracer.graph.nodes if proxy_mode else ()):
@@ -174,22 +183,22 @@ def trace_module(
         return flat_results
 
     with (
-        borrow_module(module, training),
+        borrow_module(module, training, dtype),
+        # `nn.TransformerEncoder` would read its mask's values, only to pass a hint to SDPA.
+        mock.patch.object(transformer, "_detect_is_causal_mask", lambda _, hint, size: bool(hint)),
         mock.patch.object(torch._dynamo.config, "error_on_nested_fx_trace", False),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
-        sdpa_kernel(SDPBackend.MATH),
         fake_tensor.FakeTensorMode(allow_non_fake_inputs=True),
     ):
         values = [torch.empty(x.shape, dtype=x.dtype) for x in list_tensors((tensors, inputs))]
         try:
-            with torch.autocast("cpu", getattr(torch, dtype), enabled=dtype != "float32"):
-                graph = proxy_tensor.make_fx(run_flat, DECOMPOSITIONS)(*values)
+            graph = proxy_tensor.make_fx(run_flat, DECOMPOSITIONS)(*values)
         except Exception as error:
             raise ValueError(f"{locator.locate_error(error)}: {_describe_error(error)}") from error
         updates = list(filter(_is_in_place, graph.graph.nodes))
         if updates and not any(map(_updates_attribute, updates)):
             run_graph = torch.func.functionalize(fx.Interpreter(graph).run)
-            with fx.traceback.preserve_node_meta():
+            with fx.traceback.preserve_node_meta(), torch.autocast("cpu", enabled=False):
                 graph = proxy_tensor.make_fx(run_graph, DECOMPOSITIONS)(*values)
     if node := next(filter(_updates_attribute, graph.graph.nodes), None):
         raise ValueError(
@@ -228,11 +237,20 @@ def convert_to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def run_graph(
-    graph: Graph, arguments: Sequence[jax.Array], key: jax.Array | None, dtype: str = "float32"
+    graph: Graph,
+    arguments: Sequence[jax.Array],
+    key: jax.Array | None,
+    dtype: str = "float32",
+    activations: Mapping[str, jax.Array] = {},
 ) -> Results:
-    """Evaluates `graph`. Without a random `key`, torch's generator draws the random numbers."""
+    """Evaluates `graph`. Without a random `key`, torch's generator draws the random numbers.
+
+    `activations` replace the values of the recorded ones, through which gradients still pass.
+    """
     values: dict[fx.Node, Any] = {}
-    remaining_arguments = iter(arguments)
+    remaining_arguments, (*nodes, output) = iter(arguments), graph.module.graph.nodes
+    clones = graph.structure.unflatten(output.args[0]).activations
+    overrides = {clones[name].args[0]: x for name, x in activations.items() if name in clones}
     # By default, TPUs and GPUs round the operands of a float32 matmul to fewer bits.
     precision = jax.default_matmul_precision("highest")
     with (
@@ -241,7 +259,6 @@ def run_graph(
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", "Explicitly requested dtype")  # JAX has 32-bit indices.
-        *nodes, output = graph.module.graph.nodes
         for node in nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             if node.op == "placeholder":
@@ -252,6 +269,9 @@ def run_graph(
                 result = _draw_with_torch(node)
             else:
                 result = _call_operator(node, args, kwargs)
+            if node in overrides:
+                zeros = jnp.where(jnp.isfinite(result), result - jax.lax.stop_gradient(result), 0)
+                result = overrides[node] + zeros
             values[node] = _cast_like(result, node.meta.get("val"))
     return graph.structure.unflatten(fx.map_arg(output.args[0], values.__getitem__))
 
@@ -290,7 +310,9 @@ def _draw_with_torch(node: fx.Node) -> np.ndarray:
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), allocate_operand)
-    return convert_to_array(node.target(*args, **kwargs))
+    # Dropout fills a mask in its input's memory order, which only the in-place operator keeps.
+    operator = aten.bernoulli_.float if node.target is aten.bernoulli.p else node.target
+    return convert_to_array(operator(*args, **kwargs))
 
 
 def _cast_like(result: Any, fake: Any) -> Any:

@@ -38,7 +38,7 @@ def verify_module(
         for training in (False, True):
             expected = _record_eagerly(module, tensors, inputs, training)
             graph = graphs.trace_module(module, inputs, training, replace_attention, record=True)
-            actual = _record_on_jax(graph, tensors, inputs, training)
+            actual = _record_on_jax(graph, tensors, inputs, training, expected["activations"])
             comparison = errors.compare_records(expected, actual, tolerances, min_fraction)
             if not comparison["ok"]:
                 raise ValueError(_describe_mismatch(module, comparison, expected, actual))
@@ -61,7 +61,7 @@ def _get_output_weights(shape: tuple[int, ...]) -> np.ndarray:
 def _record_eagerly(module: Module, tensors: Tensors, inputs: Any, training: bool) -> dict:
     trainable = {name: x for name, x in tensors.items() if x.requires_grad and training}
     try:
-        with graphs.borrow_module(module, training):
+        with graphs.borrow_module(module, training, "float32"):
             # A trace repeats the first call. Using the second exposes state in Python attributes.
             for _ in range(2):
                 torch.manual_seed(0)
@@ -83,20 +83,27 @@ def _record_eagerly(module: Module, tensors: Tensors, inputs: Any, training: boo
     return _build_record(results, arrays, training)
 
 
-def _record_on_jax(graph: Graph, tensors: Tensors, inputs: Any, training: bool) -> dict:
+def _record_on_jax(
+    graph: Graph, tensors: Tensors, inputs: Any, training: bool, eager_activations: dict
+) -> dict:
+    """Takes the gradients at torch's activations, so that rounding cannot flip a ReLU's branch."""
     arrays = {name: convert_to_array(x) for name, x in tensors.items()}
     trainable = {name: arrays[name] for name, x in tensors.items() if x.requires_grad and training}
 
-    def compute_sum(trainable: dict, arrays: dict, inputs: list) -> tuple[jax.Array, list]:
-        weights = [trainable.get(name, arrays[name]) for name in tensors]
-        results = graphs.run_graph(graph, [*weights, *inputs], key=None)
-        outputs = (x.astype("float32") for x in jax.tree.leaves(results.outputs))
-        total = sum(jnp.sum(x * _get_output_weights(x.shape)) for x in outputs)
-        return total, pytree.tree_leaves(results)  # JAX would sort the keys.
+    def run_graph(arrays: dict, inputs: list, activations: dict) -> Results:
+        torch.manual_seed(0)
+        arguments = [*(arrays[name] for name in tensors), *inputs]
+        return graphs.run_graph(graph, arguments, key=None, activations=activations)
 
-    torch.manual_seed(0)
-    arguments = trainable, arrays, list(map(convert_to_array, list_tensors(inputs)))
-    gradients, leaves = jax.jit(jax.grad(compute_sum, has_aux=True))(*arguments)
+    def compute_sum(trainable: dict, arrays: dict, inputs: list, activations: dict) -> jax.Array:
+        outputs = jax.tree.leaves(run_graph(arrays | trainable, inputs, activations).outputs)
+        return sum(jnp.sum(x.astype("float32") * _get_output_weights(x.shape)) for x in outputs)
+
+    arguments = arrays, list(map(convert_to_array, list_tensors(inputs)))
+    # The results are flattened, because JAX would sort their keys.
+    leaves = jax.jit(lambda *args: pytree.tree_leaves(run_graph(*args, {})))(*arguments)
+    differentiate = jax.jit(jax.grad(compute_sum))
+    gradients = differentiate(trainable, *arguments, eager_activations) if trainable else {}
     return _build_record(graph.structure.unflatten(leaves), gradients, training)
 
 
