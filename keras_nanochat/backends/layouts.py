@@ -12,10 +12,7 @@ def get_batch_axis() -> str | None:
 
 
 def get_replica_count() -> int:
-    """Returns the size of the mesh's batch axis.
-
-    Returns the size of the batch axis.
-    """
+    """Returns the size of the mesh's batch axis."""
     if (distribution := keras.distribution.distribution()) is None:
         return 1
     mesh = distribution.device_mesh
@@ -23,19 +20,13 @@ def get_replica_count() -> int:
 
 
 def get_device_count() -> int:
-    """Returns the number of devices in the mesh.
-
-    Returns the number of devices in the mesh.
-    """
+    """Returns the number of devices in the mesh."""
     distribution = keras.distribution.distribution()
     return 1 if distribution is None else distribution.device_mesh.devices.size
 
 
 def is_sharded_over_replicas(variable: keras.Variable) -> bool:
-    """Returns whether each replica holds only a shard of `variable`.
-
-    Returns whether each replica holds only a shard of `variable`.
-    """
+    """Returns whether each replica holds only a shard of `variable`."""
     return (axis := get_batch_axis()) is not None and axis in get_weight_axes(variable)
 
 

@@ -121,7 +121,7 @@ class NanochatDecoder(NanochatLayer):
         if self.architecture.use_residual_scalars:
             residual = cast_to_float32(self.residual_lambda) * cast_to_float32(x)
             x0_term = cast_to_float32(self.x0_lambda) * cast_to_float32(x0)
-            x = backends.matmul.materialize(cast_to_dtype_of(residual + x0_term, x))
+            x = backends.matmul.materialize_tensor(cast_to_dtype_of(residual + x0_term, x))
         normalized = self.apply_norm(x, "attention_norm")
         update = self.attention(normalized, rotary, value_embedding, attend=attend, linear=linear)
         x = add_residual(x, update)

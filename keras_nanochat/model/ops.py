@@ -3,8 +3,8 @@
 Shape legend: B batch size, T sequence length, C hidden dimension, H query heads, K key/value heads,
 D head dimension, V vocabulary size, S KV cache slots.
 
-The causal mask then hides the padding from the real tokens. Positions, windows and the smear count
-only real tokens, and no attention kernel needs a padding mask.
+Padding is moved to the end of each sequence, where the causal mask hides it. So positions, windows
+and the smear count only real tokens, and no attention kernel needs a padding mask.
 """
 
 import functools
@@ -158,7 +158,7 @@ def _define_rms_norm(epsilon: float) -> Callable[[Tensor], Tensor]:
         return x * ops.rsqrt(ops.mean(x * x, axis=-1, keepdims=True) + epsilon), (inputs,)
 
     def compute_backward(residuals: tuple, d_outputs: Tensor) -> tuple[Tensor]:
-        x = backends.matmul.materialize(flatten_tokens(residuals[0]))
+        x = backends.matmul.materialize_tensor(flatten_tokens(residuals[0]))
         x = cast_to_float32(ops.reshape(x, d_outputs.shape))
         inverse_square = 1 / (backends.matmul.compute_row_mean(x * x) + epsilon)
         # The outputs do not depend on the length of x, so the gradient has no component along x.

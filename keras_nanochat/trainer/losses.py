@@ -44,14 +44,14 @@ def _apply_head(hidden: Tensor, kernel: Tensor) -> tuple[Tensor, Function]:
 def _apply_float8_head(hidden: Tensor, *head: Tensor) -> tuple[Tensor, Function]:
     kernel, transposed_kernel, kernel_scale, hidden_scale, gradient_scale = head
     inputs = quantize_tensor(hidden, "float8_e4m3fn", hidden_scale)
-    multiply = matmul.compute_scaled_matmul
+    compute_matmul = matmul.compute_scaled_matmul
 
     def pull_back(d_raw: Tensor) -> tuple[Tensor, Tensor]:
         gradient = quantize_tensor(d_raw, "float8_e5m2", gradient_scale)
-        d_hidden = multiply(gradient, (transposed_kernel, kernel_scale), d_raw.dtype)
-        return d_hidden, multiply((inputs[0].T, hidden_scale), gradient, d_raw.dtype)
+        d_hidden = compute_matmul(gradient, (transposed_kernel, kernel_scale), d_raw.dtype)
+        return d_hidden, compute_matmul((inputs[0].T, hidden_scale), gradient, d_raw.dtype)
 
-    return multiply(inputs, (kernel, kernel_scale), hidden.dtype, True), pull_back
+    return compute_matmul(inputs, (kernel, kernel_scale), hidden.dtype, True), pull_back
 
 
 def _add_chunk(
@@ -95,7 +95,7 @@ def _add_chunk(
 
 def _scale_gradients(gradients: tuple[Tensor, ...], loss_gradient: Tensor) -> tuple:
     d_hidden, d_kernel = (x * cast_to_dtype_of(loss_gradient, x) for x in gradients)
-    return matmul.materialize(d_hidden), d_kernel, None, None
+    return matmul.materialize_tensor(d_hidden), d_kernel, None, None
 
 
 def compute_fused_cross_entropy(

@@ -23,7 +23,7 @@ from keras_nanochat.distribution import estimates, mesh
 
 SIZES = {"vocabulary_size": 1024, "num_layers": 2, "num_query_heads": 2, "hidden_dim": 256}
 SMALL = kn.Architecture(**SIZES, max_sequence_length=512, short_window=128)
-BATCH_SIZE = 16  # 2**21 activations, so that `materialize` applies
+BATCH_SIZE = 16  # 2**21 activations, so that `materialize_tensor` applies
 
 
 def compile_training(gpu, architecture=SMALL, **options):

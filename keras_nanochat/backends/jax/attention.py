@@ -107,7 +107,7 @@ def compute_banded_attention(
     return _compute_attention(*operands, document_ids, window).swapaxes(1, 2)
 
 
-def _multiply(left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
+def _compute_dot(left: Tensor, right: Tensor, transpose_right: bool = False) -> Tensor:
     """Returns float32, rounded to float16 for such operands. bfloat16 would round too much."""
     matmul = compute_rounded_matmul if left.dtype == jnp.float16 else compute_matmul
     return matmul(left, right, transpose_right).astype(jnp.float32)
@@ -120,7 +120,7 @@ def _iterate_block_scores(
     for queries, keys in split_query_blocks(query.shape[2], window):
         positions = jnp.arange(queries.start, queries.stop)
         distance = positions[:, None] - jnp.arange(keys.start, keys.stop)
-        scores = _multiply(query[:, :, queries], key[:, :, keys], transpose_right=True)
+        scores = _compute_dot(query[:, :, queries], key[:, :, keys], transpose_right=True)
         visible = (distance >= 0) & (distance <= window)
         if document_ids is not None:
             visible &= document_ids[:, None, queries, None] == document_ids[:, None, None, keys]
@@ -152,12 +152,12 @@ def _compute_backward(window: int, residuals: tuple, d_output: Tensor) -> tuple:
     d_key = d_value = jnp.zeros(key.mT.shape, jnp.float32)  # [B, H, D, T]
     for queries, keys, scores in _iterate_block_scores(query, key, document_ids, window):
         weights = jnp.exp(scores - log_sum[:, :, queries])
-        d_weights = _multiply(d_output[:, :, queries], value[:, :, keys], transpose_right=True)
+        d_weights = _compute_dot(d_output[:, :, queries], value[:, :, keys], transpose_right=True)
         d_scores = (weights * (d_weights - offset[:, :, queries])).astype(dtype)
-        d_query.append(_multiply(d_scores, key[:, :, keys]))
+        d_query.append(_compute_dot(d_scores, key[:, :, keys]))
         padding = [(0, 0)] * 3 + [(keys.start, key.shape[2] - keys.stop)]
-        d_key += jnp.pad(_multiply(query[:, :, queries].mT, d_scores), padding)
-        d_value += jnp.pad(_multiply(d_output[:, :, queries].mT, weights.astype(dtype)), padding)
+        d_key += jnp.pad(_compute_dot(query[:, :, queries].mT, d_scores), padding)
+        d_value += jnp.pad(_compute_dot(d_output[:, :, queries].mT, weights.astype(dtype)), padding)
     # XLA would fold these transposes into a single block's matmuls, and then have no fast kernel.
     d_key, d_value = (force_row_major(x.astype(dtype)).mT for x in (d_key, d_value))
     return jnp.concatenate(d_query, axis=2).astype(dtype), d_key, d_value, None

@@ -33,7 +33,7 @@ def initialize_processes(coordinator: str, count: int | None, index: int | None)
 def join_launched_processes() -> None:
     """Connects to the other processes of a TPU slice or of `torchrun`, if there are any.
 
-    Starts the coordination service, which Orbax needs and a TPU slice's hosts do not.
+    This starts the coordination service, which Orbax needs and a TPU slice's hosts do not.
     """
     devices.initialize_backend()
     if jax.process_count() == 1 or jax.distributed.is_initialized():
@@ -65,10 +65,7 @@ def is_shard_writer() -> bool:
 
 
 def broadcast_object[T](value: T) -> T:
-    """Returns process 0's result of a computation that every process did on its own.
-
-    Returns `value`, because JAX's processes run one computation and so agree on its result.
-    """
+    """Returns process 0's `value`. JAX's processes run one computation, and so already agree."""
     return value
 
 
@@ -107,8 +104,8 @@ def gather_variables(variables: Sequence[keras.Variable]) -> Iterator[None]:
 
 
 def get_checkpoint_value(variable: keras.Variable, is_mutable: bool = False) -> jax.Array:
-    """Returns the value for Orbax. `is_mutable` means that training goes on during the save.
+    """Returns the value for Orbax, which writes and reads each shard from its own device.
 
-    Returns the sharded array, because Orbax writes and reads each shard from its own device.
+    `is_mutable` means that training goes on during the save.
     """
     return variable.value

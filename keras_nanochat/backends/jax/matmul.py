@@ -18,9 +18,8 @@ from keras_nanochat.backends.jax import devices, sharding
 from keras_nanochat.backends.jax.devices import get_platform
 from keras_nanochat.backends.jax.gradients import define_gradient
 
-MIN_MATERIALIZED_SIZE = (
-    2**20
-)  # For fewer elements, as in decoding, a launch costs more than a pass.
+# For fewer elements, as in decoding, a launch costs more than a pass.
+MIN_MATERIALIZED_SIZE = 2**20
 
 
 def _compute_einsum(
@@ -119,7 +118,7 @@ def compute_row_mean(values: Tensor) -> Tensor:
     return values - (values - mean) if has_triton else mean
 
 
-def materialize(values: Tensor, min_size: int = MIN_MATERIALIZED_SIZE) -> Tensor:
+def materialize_tensor(values: Tensor, min_size: int = MIN_MATERIALIZED_SIZE) -> Tensor:
     """Returns `values`, which a GPU's compiler must store if it has `min_size` elements."""
     is_needed = get_platform() == "gpu" and values.size >= min_size
     return jax.lax.optimization_barrier(values) if is_needed else values

@@ -151,10 +151,7 @@ def is_concrete(value: object) -> bool:
 
 
 def create_region_compiler() -> CallRegion:
-    """Returns a `call_region` function with its own cache of compiled regions.
-
-    Returns `call_directly`, because XLA compiles the whole step.
-    """
+    """Returns a `call_region` that compiles nothing, because XLA compiles the whole step."""
     return call_directly
 
 

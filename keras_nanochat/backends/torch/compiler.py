@@ -1,7 +1,5 @@
 """`torch.compile` for Keras code, one region at a time, and a record of what torch compiles.
 
-`compiler` traces a new graph for each shape, so torch itself sees only first compilations there.
-
 Dynamo interprets Python, and cannot follow Keras's layers. So a function is traced on fake tensors,
 as JAX would trace it, and only its operations are compiled. Regions with equal graphs, such as most
 transformer layers, share one compiled function, so compile time barely grows with depth.
@@ -18,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 from keras_nanochat.backends.common import CompilationCallback, Function
 
+# Each shape gets a new graph, so torch itself sees only first compilations.
 _latest_shapes: dict[str, dict[str, str]] = {}  # the shapes of each function's last trace
 _callbacks: list[CompilationCallback] = []
 

@@ -40,7 +40,7 @@ def compute_row_mean(values: Tensor) -> Tensor:
     return values.mean(-1, keepdim=True)
 
 
-def materialize(values: Tensor, min_size: int = 0) -> Tensor:
+def materialize_tensor(values: Tensor, min_size: int = 0) -> Tensor:
     return values
 
 

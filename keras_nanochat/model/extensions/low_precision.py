@@ -47,7 +47,8 @@ def quantize_tensor(values: Tensor, dtype: str, scale: Tensor = None) -> Quantiz
 
 def _materialize_if_narrow(values: Tensor, kernel: Tensor) -> Tensor:
     """Quantizing reads `values` twice. The MLP's wide tensors are cheaper to compute twice."""
-    return backends.matmul.materialize(values) if values.shape[1] == min(kernel.shape) else values
+    is_narrow = values.shape[1] == min(kernel.shape)
+    return backends.matmul.materialize_tensor(values) if is_narrow else values
 
 
 def _forward_float8(inputs: Tensor, kernel: Tensor) -> tuple[Tensor, tuple]:

@@ -113,7 +113,7 @@ def apply_packed_linear(
     def select_columns(sums: Tensor) -> Tensor:
         if len(group) == 1:
             return sums
-        return backends.matmul.materialize(sums, min_size=0)[..., start : start + dense.units]
+        return backends.matmul.materialize_tensor(sums, 0)[..., start : start + dense.units]
 
     if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(inputs.dtype):
         # Quantizing the inputs would add device launches, which dominate a decode step.

@@ -77,7 +77,7 @@ def create_locator(module: torch.nn.Module) -> Locator:
 
 @contextlib.contextmanager
 def borrow_module(module: torch.nn.Module, training: bool, dtype: str) -> Iterator[None]:
-    """Sets the mode of `module` and autocast, and afterwards restores its submodules' attributes."""
+    """Sets autocast and the mode of `module`, and afterwards restores all its attributes."""
     # Early nanochat has bfloat16 embeddings and float32 matrices, which need autocast.
     is_mixed = {torch.bfloat16, torch.float32} <= {x.dtype for x in module.parameters()}
     with contextlib.ExitStack() as stack:
