@@ -62,7 +62,7 @@ class ExecutionPlanner:
                 'or "float32".'
             )
         if self.options.precision or backbone.has_explicit_dtype:
-            return self.options.precision or backbone.compute_dtype, "as requested"
+            return self.options.precision or backbone.compute_dtype, "as configured"
         device = backends.devices.get_device_info()
         if device.has_bfloat16:
             return "bfloat16", f"because this {device.platform.upper()} supports it"

@@ -101,7 +101,7 @@ def _record_on_jax(
 
     arguments = arrays, list(map(convert_to_array, list_tensors(inputs)))
     # The results are flattened, because JAX would sort their keys.
-    leaves = jax.jit(lambda *args: pytree.tree_leaves(run_graph(*args, {})))(*arguments)
+    leaves = jax.jit(lambda *args: pytree.tree_leaves(run_graph(*args)))(*arguments, {})
     differentiate = jax.jit(jax.grad(compute_sum))
     gradients = differentiate(trainable, *arguments, eager_activations) if trainable else {}
     return _build_record(graph.structure.unflatten(leaves), gradients, training)
