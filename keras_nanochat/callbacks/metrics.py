@@ -143,21 +143,18 @@ class ProgressCallback(UpdateCallback):
 
 
 class ProfilerCallback(UpdateCallback):
-    """Writes a trace of `PROFILED_STEPS` steps to `directory`, after those that compile."""
+    """Writes a trace of the `PROFILED_STEPS` steps after `start_step` to `directory`."""
 
-    def __init__(self, directory: Path, total_steps: int) -> None:
+    def __init__(self, directory: Path, start_step: int) -> None:
         super().__init__()
-        self.directory, self.total_steps = directory, total_steps
+        self.directory, self.start_step = directory, start_step
         self._recording = contextlib.ExitStack()
-        self._start_step: int | None = None
 
     def pauses_at(self, step: int) -> bool:
-        if self._start_step is None:  # A resumed run does not start at step 1.
-            self._start_step = max(step, min(step + UNPROFILED_STEPS - 1, self.total_steps - 1))
-        return step in (self._start_step, self._start_step + PROFILED_STEPS)
+        return step in (self.start_step, self.start_step + PROFILED_STEPS)
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:
-        if paused and record["step"] == self._start_step:
+        if paused and record["step"] == self.start_step:
             self.directory.mkdir(parents=True, exist_ok=True)
             message = f"Wrote a profile to {self.directory}. Open it in Perfetto."
             self._recording.callback(logger.info, message)

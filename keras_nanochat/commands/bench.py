@@ -52,9 +52,7 @@ def bench(**flags: Any) -> dict[str, Any]:
     if settings.profile:  # Profiling slows the steps, so the profiled run is not the timed one.
         profiled = dataclasses.replace(settings, **report.get("best_settings", {}))
         profiled = dataclasses.replace(profiled, num_iterations=PROFILED_STEPS)
-        _measure_throughput(
-            profiled, [ProfilerCallback(Path("profile"), WARMUP_STEPS + PROFILED_STEPS)]
-        )
+        _measure_throughput(profiled, [ProfilerCallback(Path("profile"), WARMUP_STEPS)])
     return report
 
 

@@ -164,7 +164,8 @@ class RunDirectory:
         settings, saver, steps = self.settings, self._saver, evaluation.total_steps
         run_id = self.saved.get(fingerprint.RUN_ID_KEY) or uuid.uuid4().hex
         saver.settings = {**self.fingerprint, **metadata, fingerprint.RUN_ID_KEY: run_id}
-        batch_tokens = math.prod(data.batch_shape)
+        batch_tokens, latest = math.prod(data.batch_shape), self.latest_checkpoint
+        step = layout.read_marker(latest)["step"] if latest else 0
 
         def complete_record(record: dict[str, Any]) -> dict[str, Any]:
             record["step_seconds"] = round(batch_tokens / record["tokens_per_second"], 6)
@@ -177,12 +178,11 @@ class RunDirectory:
             if splits:
                 splits.save_json(self.directory)
             self.location.upload_changes()  # fails now if the bucket is not writable
-            latest = self.latest_checkpoint
-            step = layout.read_marker(latest)["step"] if latest else 0
             loggers = metrics.open_loggers(settings, self.directory, run_id, step)
             callbacks += [self._stack.enter_context(loggers), metrics.ProgressCallback(steps)]
         if settings.profile:  # Every process must pause at the same steps.
-            callbacks.append(metrics.ProfilerCallback(self.directory / "profile", steps))
+            start_step = max(step + 1, min(step + metrics.UNPROFILED_STEPS, steps - 1))
+            callbacks.append(metrics.ProfilerCallback(self.directory / "profile", start_step))
         callbacks.append(saver)
         if isinstance(lm.optimizer, MuonAdamW):
             callbacks.insert(0, DeadlineCallback(self.start_time, settings.finish_in, [*callbacks]))
