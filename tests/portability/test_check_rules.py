@@ -34,6 +34,9 @@ SOURCES = {
         class Loss:
             def cuda(self):
                 self.criterion.cuda()
+        not torch.cuda.is_available() or torch.cuda.synchronize()
+        torch.cuda.is_available() and torch.cuda.synchronize()
+        torch.cuda.is_available() or torch.cuda.synchronize()  # cuda_synchronize
         kind = "cuda" if args.gpu else "cpu"
         scope = None if kind == "cpu" else torch.cuda.amp.autocast()
         scope = None if args.kind == "cpu" else torch.cuda.amp.autocast()  # cuda_autocast
@@ -195,6 +198,15 @@ SOURCES = {
                 for _ in range(9):
                     if self.sampler.update(self.model(tokens)):  # data_branch
                         break
+    """,
+    "method_of_unknown_object": """
+        class Streamer:
+            def put(self, ids):
+                self.ids = ids.tolist()  # item_in_loop
+
+        def generate(model, ids, streamer):
+            for _ in range(9):
+                streamer.put(model(ids))
     """,
     "host_values": """
         def select_rows(table):

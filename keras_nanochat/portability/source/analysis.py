@@ -2,12 +2,10 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
-from pathlib import PurePath
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from keras_nanochat.portability.source import operations
-from keras_nanochat.portability.source.bindings import Bindings, Definitions, FunctionNode
+from keras_nanochat.portability.source.bindings import Trees
 from keras_nanochat.portability.source.interpreter import Interpreter
 from keras_nanochat.portability.source.steps import Steps
 from keras_nanochat.portability.source.values import Kind, Value
@@ -19,41 +17,16 @@ SIZED_OPERATION = re.compile(
     r"|new_(zeros|ones|empty|full)"
 )
 SIZE_KEYWORDS = ("size", "k", "pad", "end", "diagonal", "shifts", "num_classes", "length")
+# A rule yields the lab experiment that documents each problem's fix, and a description.
+type Problems = Iterator[tuple[str, str]]
 
 
-class Problem(NamedTuple):
-    """A rule's result: the lab experiment that documents the fix, and a description."""
+class Program(Interpreter):
+    """The syntax trees of a project, with the value of each expression and the code of a step."""
 
-    experiment: str
-    text: str
-
-
-class Program(Bindings):
-    """The syntax trees of a project, with the value of each expression.
-
-    Attributes:
-        steps: Which code runs at every step.
-        incomplete_paths: The files that are nested too deeply for the analysis.
-    """
-
-    def __init__(self, trees: Mapping[PurePath, Sequence[ast.Module]]) -> None:
-        """The keys of `trees` start with the name of the project's directory."""
+    def __init__(self, trees: Trees) -> None:
         super().__init__(trees)
-        self._interpreter = Interpreter(Definitions(self))
-        self.steps = Steps(self._interpreter)
-        self.incomplete_paths = self._interpreter.incomplete_paths
-
-    def get_value(self, node: ast.AST) -> Value:
-        """Returns what is known about the result of the expression `node`."""
-        return self._interpreter.get_value(node)
-
-    def list_callees(self, call: ast.Call) -> list[FunctionNode]:
-        """Returns the functions of the project that `call` can reach."""
-        return list(self._interpreter.callees.get(call, ()))
-
-    def is_module_code(self, node: ast.AST) -> bool:
-        """Returns whether `node` is in a method of a `torch.nn.Module`."""
-        return self._interpreter.definitions.is_module_code(self.get_scope(node))
+        self.steps = Steps(self)
 
     def is_tensor(self, node: ast.AST) -> bool:
         """Returns whether the code shows `node` to be a tensor that can be on the device."""
@@ -68,7 +41,7 @@ class Program(Bindings):
         """Returns the method's name if `node` is a call on a possible tensor, or else ""."""
         match node:
             case ast.Call(func=ast.Attribute() as callee) if not self.resolve_name(callee):
-                if self.may_be_tensor(callee.value) and not self.list_callees(node):
+                if self.may_be_tensor(callee.value) and not self.callees[node]:
                     return callee.attr
         return ""
 

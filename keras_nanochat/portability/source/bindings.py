@@ -15,6 +15,7 @@ CUDA_DISABLED_PATTERN = re.compile(r"(?<![a-z])(no|disable)_?(cuda|gpu)", re.IGN
 DEVICE_LITERALS = {"'cuda'", "'cpu'"}
 CONDITIONAL_TEST = re.compile(r"skip|require|mark\.")
 EXIT_NODES = (ast.Return, ast.Raise, ast.Continue)
+type Trees = Mapping[PurePath, Sequence[ast.Module]]  # Paths start with the project's directory.
 type Definition = FunctionNode | ast.ClassDef
 # A directory of the project with one of these names does not shadow the library.
 LIBRARIES = ("torch", "numpy", "math", "random")
@@ -34,7 +35,7 @@ class Bindings:
         scope_nodes: The nodes of each scope, without those of nested functions.
     """
 
-    def __init__(self, trees: Mapping[PurePath, Sequence[ast.Module]]) -> None:
+    def __init__(self, trees: Trees) -> None:
         self.trees = trees
         self.parents: dict[ast.AST, ast.AST] = {}
         self.scope_nodes: dict[Scope, list[ast.AST]] = collections.defaultdict(list)
@@ -49,7 +50,7 @@ class Bindings:
         imports = ((path, name) for path in trees for name in self._file_imports[path])
         self._torch_paths = {path for path, name in imports if name.partition(".")[0] == "torch"}
         self.resolve_name = functools.cache(self._resolve_name)
-        self._search_file = functools.cache(self._search_names)
+        self.file_mentions = functools.cache(self._file_mentions)
 
     def _index_file(self, path: PurePath, modules: Sequence[ast.Module]) -> None:
         pending: collections.deque[tuple[ast.AST, Scope]]
@@ -144,10 +145,6 @@ class Bindings:
         """Returns whether the file of `node` imports torch."""
         return self.get_path(node) in self._torch_paths
 
-    def has_star_import(self, node: ast.AST) -> bool:
-        """Returns whether the file of `node` has `from module import *`."""
-        return (self.get_path(node), "*") in self._imports
-
     def list_values(self, node: ast.AST) -> list[ast.expr | None]:
         """Returns every value that the variable `node` is assigned. None is an unknown value."""
         if not isinstance(node, ast.Name):
@@ -184,11 +181,8 @@ class Bindings:
         """Returns all nodes in the file of `node`."""
         return [x for tree in self.trees[self.get_path(node)] for x in ast.walk(tree)]
 
-    def file_mentions(self, node: ast.AST | PurePath, pattern: re.Pattern) -> bool:
-        """Returns whether an imported name or a short string in the file of `node` matches."""
-        return self._search_file(self.get_path(node), pattern)
-
-    def _search_names(self, path: PurePath, pattern: re.Pattern) -> bool:
+    def _file_mentions(self, path: PurePath, pattern: re.Pattern) -> bool:
+        """Returns whether an imported name or a short string in the file matches."""
         nodes = self.list_file_nodes(path)
         strings = (x.value for x in nodes if isinstance(x, ast.Constant))
         names = {self.resolve_name(x) for x in nodes if isinstance(x, ast.Attribute)}
@@ -212,16 +206,18 @@ def is_cuda_guarded(bindings: Bindings, node: ast.AST) -> bool:
             in_body = child is parent.body or block is parent.body
             if _implies_cuda(bindings, parent.test, in_body):
                 return True
-        preceding = block[: block.index(child)]
+        preceding: list = block[: block.index(child)]
         conditions = preceding if isinstance(parent, ast.BoolOp) else []
-        if any(_implies_cuda(bindings, condition, True) for condition in conditions):
+        outcome = isinstance(getattr(parent, "op", None), ast.And)  # `or` continues after False.
+        if any(_implies_cuda(bindings, condition, outcome) for condition in conditions):
             return True
         if isinstance(parent, ast.Try) and parent.handlers and block is parent.body:
             return True
         for sibling in preceding:
             if ast.unparse(getattr(sibling, "targets", [ast.Pass()])[0]) == "pytestmark":
                 return bool(CUDA_PATTERN.search(ast.unparse(sibling)))
-            if _exits_without_cuda(bindings, sibling):
+            exits = isinstance(sibling, ast.If) and isinstance(sibling.body[-1], EXIT_NODES)
+            if exits and _implies_cuda(bindings, sibling.test, False):
                 return True
         if isinstance(parent, ast.FunctionDef) and parent.name == "cuda":
             return True  # The finding is reported at the calls of this method.
@@ -229,12 +225,6 @@ def is_cuda_guarded(bindings: Bindings, node: ast.AST) -> bool:
         if any(CONDITIONAL_TEST.search(d) and CUDA_PATTERN.search(d) for d in decorators):
             return True
     return False
-
-
-def _exits_without_cuda(bindings: Bindings, node: ast.AST) -> bool:
-    if not isinstance(node, ast.If):
-        return False
-    return isinstance(node.body[-1], EXIT_NODES) and _implies_cuda(bindings, node.test, False)
 
 
 def _implies_cuda(bindings: Bindings, test: ast.AST, outcome: bool) -> bool:
@@ -258,37 +248,32 @@ def _implies_cuda(bindings: Bindings, test: ast.AST, outcome: bool) -> bool:
     return bool(CUDA_PATTERN.search(text)) and outcome != is_negated
 
 
-class Definitions:
-    """The functions and classes of a project.
+class Definitions(Bindings):
+    """Adds the functions and classes of a project to its index.
 
     Attributes:
         functions: Every function and method.
+        methods: The methods of each name, by class.
     """
 
-    def __init__(self, bindings: Bindings) -> None:
-        self.bindings = bindings
-        self.functions: list[FunctionNode] = []
+    def __init__(self, trees: Trees) -> None:
+        super().__init__(trees)
+        nodes = [node for group in self.scope_nodes.values() for node in group]
+        self.functions = [x for x in nodes if isinstance(x, FUNCTION_NODES)]
+        classes = [x for x in nodes if isinstance(x, ast.ClassDef)]
         self._globals: dict[str, list[Definition]] = collections.defaultdict(list)
-        self._methods: dict[str, dict[ast.AST, FunctionNode]] = collections.defaultdict(dict)
+        self.methods: dict[str, dict[ast.AST, FunctionNode]] = collections.defaultdict(dict)
         self._subclasses: dict[ast.ClassDef, list[ast.ClassDef]] = collections.defaultdict(list)
-        self._module_names = {x for path in bindings.trees for x in path.with_suffix("").parts}
-        classes = []
-        for scope, nodes in bindings.scope_nodes.items():
-            for node in nodes:
-                if not isinstance(node, (*FUNCTION_NODES, ast.ClassDef)):
-                    continue
-                is_member = isinstance(bindings.parents[node], ast.ClassDef)
-                if isinstance(scope, PurePath) and not is_member:
-                    self._globals[node.name].append(node)
-                if isinstance(node, ast.ClassDef):
-                    classes.append(node)
-                else:
-                    self.functions.append(node)
-                    if is_member:
-                        self._methods[node.name][bindings.parents[node]] = node
+        self._module_names = {x for path in self.trees for x in path.with_suffix("").parts}
+        for node in (*self.functions, *classes):
+            owner = self.parents[node]
+            if isinstance(owner, ast.ClassDef) and isinstance(node, FUNCTION_NODES):
+                self.methods[node.name][owner] = node
+            elif not (isinstance(owner, ast.ClassDef) or self.find_function(node)):
+                self._globals[node.name].append(node)
         # An evaluation script can have the name of a test file too, but has no test functions.
         tests = (x for x in self.functions if x.name.startswith("test_"))
-        self._test_paths = {bindings.get_path(x) for x in tests if self._matches_path(x, TEST_PATH)}
+        self._test_paths = {self.get_path(x) for x in tests if self._matches_path(x, TEST_PATH)}
         self.find_globals = functools.cache(self._find_globals)
         self.list_ancestors = functools.cache(self._list_ancestors)
         self.is_module_class = functools.cache(self._is_module_class)
@@ -298,20 +283,20 @@ class Definitions:
 
     def _find_globals(self, node: ast.AST) -> list[Definition]:
         """Returns the top-level functions and classes to which the name `node` can refer."""
-        path, name = self.bindings.get_path(node), self.bindings.resolve_name(node)
+        path, name = self.get_path(node), self.resolve_name(node)
         *modules, identifier = (name or get_dotted_name(node)).split(".")
         candidates = self._globals.get(identifier, [])
         if not name:
-            local = [x for x in candidates if self.bindings.get_path(x) == path]
-            is_imported = not local and self.bindings.has_star_import(node)
+            local = [x for x in candidates if self.get_path(x) == path]
+            is_imported = not local and (path, "*") in self._imports
             return [] if modules else candidates if is_imported else local
         if not modules or modules[0] in LIBRARIES:
             return []
         if modules[0] and modules[0] not in self._module_names:  # a package above the directory
-            candidates = [x for x in candidates if self.bindings.get_path(x).stem == modules[-1]]
+            candidates = [x for x in candidates if self.get_path(x).stem == modules[-1]]
 
         def rank_candidate(candidate: Definition) -> tuple[int, int]:
-            parts = self.bindings.get_path(candidate).with_suffix("").parts
+            parts = self.get_path(candidate).with_suffix("").parts
             return len(set(parts) & set(modules)), len(set(parts) & set(path.parent.parts))
 
         return [max(candidates, key=rank_candidate)] if candidates else []
@@ -330,31 +315,27 @@ class Definitions:
 
     def find_methods(self, definition: ast.ClassDef, name: str) -> list[FunctionNode]:
         """Returns the method `name` of the class, and its overrides in subclasses."""
-        owners = self._methods.get(name, {})
+        owners = self.methods.get(name, {})
         inherited = [owners[x] for x in self.list_ancestors(definition) if x in owners][:1]
         subclasses = self._subclasses.get(definition, []) if name != "__init__" else []
         return inherited + [owners[x] for x in subclasses if x in owners]
 
-    def list_methods(self, name: str) -> list[FunctionNode]:
-        """Returns the methods of all classes that are called `name`."""
-        return list(self._methods.get(name, {}).values())
-
     def _list_base_names(self, definition: ast.ClassDef) -> list[str]:
         bases = (base for x in self.list_ancestors(definition) for base in x.bases)
-        return [self.bindings.resolve_name(base) or get_dotted_name(base) for base in bases]
+        return [self.resolve_name(base) or get_dotted_name(base) for base in bases]
 
     def _is_module_class(self, definition: ast.ClassDef | None) -> bool:
         """Returns whether `definition` derives from `torch.nn.Module`."""
         names = self._list_base_names(definition) if definition else []
         return any(map(MODULE_BASE.fullmatch, names))
 
-    def is_module_code(self, scope: Scope) -> bool:
-        """Returns whether `scope` is in a class that derives from `torch.nn.Module`."""
-        return self.is_module_class(self.bindings.find_class(scope))
+    def is_module_code(self, node: ast.AST | PurePath) -> bool:
+        """Returns whether `node` is in a class that derives from `torch.nn.Module`."""
+        return self.is_module_class(self.find_class(node))
 
     def is_host_code(self, scope: Scope) -> bool:
         """Returns whether `scope` belongs to the input pipeline."""
-        if self.is_module_class(owner := self.bindings.find_class(scope)):
+        if self.is_module_class(owner := self.find_class(scope)):
             return False
         if owner and HOST_CLASS.search(" ".join([owner.name, *self._list_base_names(owner)])):
             return True
@@ -362,8 +343,8 @@ class Definitions:
 
     def is_test_code(self, scope: Scope) -> bool:
         """Returns whether `scope` is a unit test, or is in a file of them."""
-        return self.bindings.get_path(scope) in self._test_paths and not self.is_module_code(scope)
+        return self.get_path(scope) in self._test_paths and not self.is_module_code(scope)
 
     def _matches_path(self, scope: Scope, pattern: re.Pattern) -> bool:
-        parts = self.bindings.get_path(scope).with_suffix("").parts
+        parts = self.get_path(scope).with_suffix("").parts
         return any(map(pattern.fullmatch, parts[1:]))  # The first is the project's directory.

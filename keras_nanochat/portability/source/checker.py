@@ -15,14 +15,20 @@ from typing import NamedTuple, TypedDict
 from keras_nanochat.portability.experiments import registry
 from keras_nanochat.portability.source import device_rules, operator_rules, sync_rules
 from keras_nanochat.portability.source.analysis import Program
+from keras_nanochat.portability.source.bindings import is_cuda_guarded
 
-# A rule is a function `check_*` of a `Program` and one of its expressions.
+# A rule is a generator `check_*`. It runs on each expression that has the type of its `node`.
 RULES = [
-    function
+    (function, function.__annotations__["node"])
     for module in (device_rules, sync_rules, operator_rules)
     for name, function in vars(module).items()
     if name.startswith("check_")
 ]
+# These are no problem in code that runs only on CUDA.
+GUARDED_EXPERIMENTS = re.compile(
+    r"cuda_(tensor|synchronize|autocast)|set_device|nccl_backend|fused_optimizer|grad_scaler"
+    r"|host_operand"
+)
 SUFFIXES = (".py", ".ipynb")
 IGNORE_COMMENT = re.compile(r"#\s*portability:\s*ignore\b")
 MAGIC_PATTERN = re.compile(r"(\s*)(?:(?:[\w.]+\s*=\s*)?[%!](?!=).*|\?{1,2}[\w.]+|[\w.]+\?{1,2})\s*")
@@ -106,7 +112,9 @@ def _get_line(node: ast.expr) -> int:
     return (isinstance(callee, ast.Attribute) and callee.end_lineno) or node.lineno
 
 
-def _is_ignored(program: Program, node: ast.expr, unit: SourceUnit) -> bool:
+def _is_ignored(program: Program, node: ast.expr, experiment: str, unit: SourceUnit) -> bool:
+    if GUARDED_EXPERIMENTS.fullmatch(experiment) and is_cuda_guarded(program, node):
+        return True
     while isinstance(parent := program.parents[node], ast.BoolOp | ast.UnaryOp):
         node = parent  # A comment on any line of a condition applies to all its operands.
     return not unit.ignored_lines.isdisjoint(range(node.lineno, (node.end_lineno or 0) + 1))
@@ -114,12 +122,11 @@ def _is_ignored(program: Program, node: ast.expr, unit: SourceUnit) -> bool:
 
 def _collect_findings(file: Path, program: Program, unit: SourceUnit) -> list[Finding]:
     problems_by_line: dict[tuple[int, str], str] = {}  # keyed by line and experiment
-    for node in ast.walk(unit.tree):
-        if not isinstance(node, ast.expr):
-            continue
-        for problem in filter(None, (rule(program, node) for rule in RULES)):
-            if not _is_ignored(program, node, unit):
-                problems_by_line.setdefault((_get_line(node), problem.experiment), problem.text)
+    for node in (x for x in ast.walk(unit.tree) if isinstance(x, ast.expr)):
+        rules = (rule for rule, node_type in RULES if isinstance(node, node_type))
+        for experiment, text in (x for rule in rules for x in rule(program, node)):
+            if not _is_ignored(program, node, experiment, unit):
+                problems_by_line.setdefault((_get_line(node), experiment), text)
     return [
         {
             "path": str(file),

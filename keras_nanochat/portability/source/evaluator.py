@@ -52,7 +52,6 @@ class Evaluator:
     def __init__(self, interpreter: "Interpreter", scope: Scope, variables: Variables) -> None:
         self.interpreter, self.scope, self.variables = interpreter, scope, variables
         self.results: list[Value] = []
-        self._jumps: list[Variables] = []  # at each `break` and `continue` of the current loop
 
     def execute_block(self, statements: Sequence[ast.stmt]) -> bool:
         """Executes `statements`, and returns whether control can reach their end."""
@@ -94,13 +93,11 @@ class Evaluator:
                 return self._execute_branches([[], *(case.body for case in node.cases)])
             case ast.Return():
                 self.results.append(self.evaluate(node.value) if node.value else NONE)
-            case ast.Break() | ast.Continue():
-                self._jumps.append(dict(self.variables))
             case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                self.variables[node.name] = Value(references=frozenset([node]))
+                self.variables[node.name] = Value(references=(node,))
             case _:
                 self._evaluate_children(node)
-        return not isinstance(node, ast.Return | ast.Raise | ast.Break | ast.Continue)
+        return not isinstance(node, ast.Return | ast.Raise)
 
     def _execute_branches(
         self, blocks: Sequence[Sequence[ast.stmt]], initial: Sequence[Variables] = ()
@@ -127,27 +124,23 @@ class Evaluator:
         return self.variables
 
     def _execute_loop(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
-        outer_jumps, element = self._jumps, UNKNOWN
+        element = UNKNOWN
         if not isinstance(node, ast.While):
-            element = self._evaluate_element(node.iter)
+            element = operations.get_element(self.evaluate(node.iter))
             callees = (get_dotted_name(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
             if element == PYTHON and any(name.endswith(".backward") for name in callees):
                 element = PYTHON.add_kinds(Kind.VARYING)  # the counter of a training loop
         for _ in range(2):  # The second iteration sees the values that the first one assigned.
-            initial, self._jumps = dict(self.variables), []
+            initial = dict(self.variables)
             if isinstance(node, ast.While):
                 self.evaluate(node.test)
             else:
                 self._assign_target(node.target, element)
             self.execute_block(node.body)
-            self.variables = _join_variables([initial, self.variables, *self._jumps])
+            self.variables = _join_variables([initial, self.variables])
             if all(self.variables.get(name) == value for name, value in initial.items()):
                 break
-        self._jumps = outer_jumps
         self.execute_block(node.orelse)
-
-    def _evaluate_element(self, iterable: ast.expr) -> Value:
-        return operations.get_element(self.evaluate(iterable))
 
     def _assign_target(self, target: ast.expr, value: Value) -> None:
         match target:
@@ -161,8 +154,7 @@ class Evaluator:
             case ast.Starred():
                 self._assign_target(target.value, build_list(value))
             case ast.Attribute():
-                owner = self.evaluate(target.value)
-                value = self.interpreter.set_attribute(owner, target.attr, value)
+                self.interpreter.set_attribute(self.evaluate(target.value), target.attr, value)
                 if not (name := get_dotted_name(target)).startswith("."):
                     self.variables[name] = value
             case ast.Subscript():
@@ -173,7 +165,7 @@ class Evaluator:
         """Records that the list or dictionary `container` holds `item`."""
         value = self.evaluate(container)
         if value.items is not None:
-            self._assign_target(container, value.add_item(key, item))
+            self._assign_target(container, join_values([value, build_container([(key, item)])]))
 
     def evaluate(self, node: ast.expr) -> Value:
         """Returns the value of `node`, and records it in the interpreter."""
@@ -226,7 +218,7 @@ class Evaluator:
             case ast.ListComp() | ast.SetComp() | ast.GeneratorExp() | ast.DictComp():
                 return self._evaluate_comprehension(node)
             case ast.Starred():
-                return self._evaluate_element(node.value)
+                return operations.get_element(self.evaluate(node.value))
             case ast.NamedExpr():
                 self._assign_target(node.target, value := self.evaluate(node.value))
                 return value
@@ -241,9 +233,6 @@ class Evaluator:
                 bounds = join_values(self._evaluate_children(node))
                 if bounds.has_kind(Kind.TENSOR | Kind.VARYING):
                     return Value(Kind.DYNAMIC)
-            case ast.JoinedStr():
-                self._evaluate_children(node)
-                return PYTHON
             case _:
                 self._evaluate_children(node)
         return UNKNOWN
@@ -277,7 +266,8 @@ class Evaluator:
     ) -> Value:
         variables, self.variables = self.variables, dict(self.variables)
         for generator in node.generators:
-            self._assign_target(generator.target, self._evaluate_element(generator.iter))
+            element = operations.get_element(self.evaluate(generator.iter))
+            self._assign_target(generator.target, element)
             for condition in generator.ifs:
                 self.evaluate(condition)
         value = build_list(self._evaluate_children(node)[-1])

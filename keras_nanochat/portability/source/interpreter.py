@@ -12,6 +12,7 @@ from keras_nanochat.portability.source.bindings import (
     Definitions,
     FunctionNode,
     Scope,
+    Trees,
     get_dotted_name,
     is_cuda_guarded,
 )
@@ -42,7 +43,7 @@ MODULE_METHODS = ("to", "cuda", "cpu", "eval", "train", "half", "float", "requir
 LOADER_NAME = re.compile(r"\w*loader", re.IGNORECASE)
 
 
-class Interpreter:
+class Interpreter(Definitions):
     """Executes every function abstractly, with the arguments of each caller.
 
     Attributes:
@@ -50,29 +51,28 @@ class Interpreter:
         incomplete_paths: The files in which an expression exceeded Python's recursion limit.
     """
 
-    def __init__(self, definitions: Definitions) -> None:
-        self.definitions, self.bindings = definitions, definitions.bindings
+    def __init__(self, trees: Trees) -> None:
+        super().__init__(trees)
         self.callees: dict[ast.Call, set[FunctionNode]] = collections.defaultdict(set)
         self.incomplete_paths: set[PurePath] = set()
-        self._values: dict[ast.AST, Value] = {}
+        self._node_values: dict[ast.AST, Value] = {}
         self._attributes: dict[tuple[ast.ClassDef, str], Value] = {}
         self._evaluators: dict[Scope, Evaluator] = {}
         self._results: dict[FunctionNode, dict[tuple, Value]] = {}
         self._call_depth = 0
         self._is_tensor_code = functools.cache(self._can_use_tensors)
-        self._get_tensor_names = functools.cache(lambda x: priors.find_tensor_names(definitions, x))
+        self._get_tensor_names = functools.cache(lambda x: priors.find_tensor_names(self, x))
         self.evaluate_annotation = functools.cache(self._evaluate_annotation)
         for _ in range(2):  # The second pass sees the attributes and callers from the first.
             self._execute_project()
 
     def _execute_project(self) -> None:
         called = {callee for callees in self.callees.values() for callee in callees}
-        for table in (self._values, self._results, self.callees):
+        for table in (self._node_values, self._results, self.callees):
             table.clear()
-        for path, trees in self.bindings.trees.items():
+        for path, trees in self.trees.items():
             self._execute_scope(path, [statement for x in trees for statement in x.body], {})
-        functions = self.definitions.functions
-        for function in sorted(functions, key=lambda x: (x in called, x.name != "__init__")):
+        for function in sorted(self.functions, key=lambda x: (x in called, x.name != "__init__")):
             if function not in self._results:
                 self._call_function(function, {})
 
@@ -82,39 +82,36 @@ class Interpreter:
         try:
             evaluator.execute_block(body)
         except RecursionError:
-            self.incomplete_paths.add(self.bindings.get_path(scope))
+            self.incomplete_paths.add(self.get_path(scope))
         self._call_depth -= 1
         return join_values(evaluator.results)
 
     def get_value(self, node: ast.AST) -> Value:
         """Returns the union of the values of `node` in all calls of its function."""
-        return self._values.get(node, UNKNOWN)
+        return self._node_values.get(node, UNKNOWN)
 
     def record_value(self, node: ast.AST, value: Value) -> None:
         """Adds `value` to the values of `node`. One execution on the CPU suffices for `CPU`."""
-        if (previous := self._values.setdefault(node, value)) != value:
+        if (previous := self._node_values.setdefault(node, value)) != value:
             cpu = (previous.kinds | value.kinds) & Kind.CPU
-            self._values[node] = join_values([previous, value]).add_kinds(cpu)
+            self._node_values[node] = join_values([previous, value]).add_kinds(cpu)
 
     def _can_use_tensors(self, scope: Scope) -> bool:
         """Returns whether an array of unknown origin in `scope` is probably a device tensor."""
-        if self.definitions.is_module_code(scope):
-            return True
-        is_host_code = self.definitions.is_host_code(scope)
-        is_host_code = is_host_code or priors.uses_numpy(self.bindings, scope)
-        return self.bindings.uses_torch(scope) and not is_host_code
+        is_host_code = self.is_host_code(scope) or priors.uses_numpy(self, scope)
+        return self.is_module_code(scope) or (self.uses_torch(scope) and not is_host_code)
 
     def find_variable(self, node: ast.Name) -> Value:
         """Returns the value of a name that an enclosing scope or another file defines."""
-        for scope in list(self.bindings.iterate_scopes(node))[1:]:
+        for scope in list(self.iterate_scopes(node))[1:]:
             if scope in self._evaluators and node.id in self._evaluators[scope].variables:
                 return self._evaluators[scope].variables[node.id]
-        return Value(references=frozenset(self.definitions.find_globals(node)))
+        return Value(references=tuple(self.find_globals(node)))
 
     def apply_priors(self, node: ast.Name, value: Value) -> Value:
         """Adds what the name and the other uses of the variable `node` imply."""
         if value.is_unknown:
-            scope = self.bindings.get_scope(node)
+            scope = self.get_scope(node)
             if self._is_tensor_code(scope) and node.id in self._get_tensor_names(scope):
                 value = value.add_kinds(Kind.TENSOR)
             elif LOADER_NAME.fullmatch(node.id):
@@ -122,57 +119,49 @@ class Interpreter:
         return priors.apply_name(node.id, value)
 
     def _evaluate_annotation(self, annotation: ast.expr | None) -> Value:
-        classes = self.definitions.find_globals(annotation) if annotation else []
+        classes = self.find_globals(annotation) if annotation else []
         instances = [self._build_instance(x) for x in classes if isinstance(x, ast.ClassDef)]
         return join_values(instances) if instances else priors.evaluate_annotation(annotation)
 
     def _build_instance(self, definition: ast.ClassDef) -> Value:
-        instance = Value(references=frozenset([Instance(definition)]))
-        is_module = self.definitions.is_module_class(definition)
+        instance = Value(references=(Instance(definition),))
+        is_module = self.is_module_class(definition)
         return instance.add_kinds(Kind.MODULE) if is_module else instance
 
     def _list_classes(self, value: Value) -> list[ast.ClassDef]:
         """Returns the project's classes that `value` can be, or be an instance of."""
         classes = (x.definition if isinstance(x, Instance) else x for x in value.references)
-        return self._sort_nodes([x for x in classes if isinstance(x, ast.ClassDef)])
+        return [x for x in classes if isinstance(x, ast.ClassDef)]
 
-    def _sort_nodes[T: ast.stmt](self, nodes: list[T]) -> list[T]:
-        """Orders nodes by location, so that the findings do not depend on memory addresses."""
-        return sorted(nodes, key=lambda x: (x.lineno, self.bindings.get_path(x)))
-
-    def set_attribute(self, owner: Value, name: str, value: Value) -> Value:
-        """Adds `value` to the attribute `name` in the classes of `owner`. Returns it as stored."""
-        if any(x.has_kind(Kind.PARAMETER) for x in value.list_leaves()):
-            registered = value.get_item().add_kinds(Kind.REGISTERED)
-            value = registered if value.items is None else build_list(registered)
+    def set_attribute(self, owner: Value, name: str, value: Value) -> None:
+        """Adds `value` to the attribute `name` in the classes of `owner`."""
         for definition in self._list_classes(owner):
             previous = self._attributes.get((definition, name), value)
             self._attributes[definition, name] = join_values([previous, value])
-        return value
 
     def get_attribute(self, node: ast.Attribute, owner: Value) -> Value:
         """Returns the value of the attribute `node`, given that of its `owner`."""
         name, values = node.attr, []
-        if self.bindings.resolve_name(node):
-            return Value(references=frozenset(self.definitions.find_globals(node)))
+        if self.resolve_name(node):
+            return Value(references=tuple(self.find_globals(node)))
         for definition in self._list_classes(owner):
-            keys = ((x, name) for x in self.definitions.list_relatives(definition))
+            keys = ((x, name) for x in self.list_relatives(definition))
             values += [self._attributes[key] for key in keys if key in self._attributes]
-            for method in self.definitions.find_methods(definition, name):
+            for method in self.find_methods(definition, name):
                 is_property = "property" in map(get_dotted_name, method.decorator_list)
-                reference = Value(references=frozenset([method]))
+                reference = Value(references=(method,))
                 values.append(self._call_function(method, {}) if is_property else reference)
         if values:
             return join_values(values)
         if name in operations.METADATA:
             return operations.get_metadata(owner) if name == "shape" else PYTHON
         if owner.has_kind(Kind.MODULE):
-            weight = Value(Kind.TENSOR | Kind.PARAMETER | Kind.REGISTERED)
+            weight = Value(Kind.TENSOR | Kind.PARAMETER)
             return {"weight": weight, "bias": weight, "module": owner}.get(name, UNKNOWN)
         if name in ("values", "indices") and owner.items:  # a named tuple from `sort` or `topk`
             return owner.get_item()
         if name in operations.TENSOR_ATTRIBUTES and owner.items is None:
-            return owner.select_kinds(~(Kind.PARAMETER | Kind.REGISTERED))
+            return owner.select_kinds(~Kind.PARAMETER)
         return owner.select_kinds(Kind.HOST)
 
     def evaluate_call(self, evaluator: Evaluator, call: ast.Call) -> Value:
@@ -188,26 +177,18 @@ class Interpreter:
         arguments = Arguments(call, [evaluator.evaluate(x) for x in call.args], keywords)
         if callee.references:
             return self._call_object(callee, arguments)
-        if name := self.bindings.resolve_name(call.func):
-            return self._call_library_function(name, arguments)
+        if name := self.resolve_name(call.func):
+            return operations.apply_library_function(name, arguments)
         if isinstance(call.func, ast.Attribute):
             result = self._call_method(evaluator, call.func, receiver, arguments)
         elif (name := get_dotted_name(call.func)) == "super":
-            owner = self.bindings.find_class(call)
-            bases = self.definitions.list_ancestors(owner)[1:2] if owner else []
+            owner = self.find_class(call)
+            bases = self.list_ancestors(owner)[1:2] if owner else []
             return join_values(map(self._build_instance, bases))
         else:
             result = operations.apply_builtin(name, arguments)
         if result.is_unknown and self._is_opaque_model(call, callee, arguments):
             return TENSOR
-        return result
-
-    def _call_library_function(self, name: str, arguments: Arguments) -> Value:
-        result = operations.apply_library_function(name, arguments)
-        if result.is_tensor and not any(x.is_tensor for x in arguments.list_leaves()):
-            scope = self.bindings.get_scope(arguments.call)
-            if "device" not in arguments.keywords and self.definitions.is_host_code(scope):
-                return Value(result.kinds & ~Kind.TENSOR | Kind.HOST)
         return result
 
     def _is_opaque_model(self, call: ast.Call, callee: Value, arguments: Arguments) -> bool:
@@ -231,7 +212,7 @@ class Interpreter:
             return self._call_container_method(evaluator, callee, receiver, arguments)
         elif name == "apply" and receiver.references:  # of a `torch.autograd.Function`
             if (classes := self._list_classes(receiver)) and not receiver.has_kind(Kind.MODULE):
-                self.callees[call].update(self.definitions.find_methods(classes[0], "forward"))
+                self.callees[call].update(self.find_methods(classes[0], "forward"))
                 return TENSOR
         elif receiver.references:
             is_distribution = not receiver.has_kind(Kind.MODULE) and receiver.list_library_classes()
@@ -242,10 +223,10 @@ class Interpreter:
             return Value(Kind.HOST)
         elif receiver.has_kind(PLACEMENT) or self._is_array_method(call, name, receiver):
             result = operations.apply_method(name, receiver, arguments)
-            is_skipped = name == "cuda" and is_cuda_guarded(self.bindings, call)  # on a TPU host
+            is_skipped = name == "cuda" and is_cuda_guarded(self, call)  # on a TPU host
             return result.add_kinds(receiver.kinds & PLACEMENT) if is_skipped else result
         elif receiver.is_unknown and name not in COMMON_METHODS:
-            methods = self.definitions.list_methods(name)
+            methods = self.methods[name].values()
             if len(methods) <= MAX_METHOD_CANDIDATES:
                 return join_values(self._call_with_arguments(x, arguments) for x in methods)
         return UNKNOWN
@@ -256,7 +237,7 @@ class Interpreter:
         if name == "to":  # Modules have it too.
             return not priors.MODEL_CALLEE.fullmatch(get_dotted_name(call.func).removesuffix(".to"))
         is_known = name in operations.TENSOR_METHODS or name in operations.ARRAY_METHODS
-        scope = self.bindings.get_scope(call)
+        scope = self.get_scope(call)
         return is_known and receiver.is_unknown and self._is_tensor_code(scope)
 
     def _call_container_method(
@@ -285,15 +266,15 @@ class Interpreter:
         for definition in self._list_classes(callee):
             if definition in callee.references:
                 results.append(instance := self._build_instance(definition))
-                constructors = self.definitions.find_methods(definition, "__init__")
+                constructors = self.find_methods(definition, "__init__")
                 for constructor in constructors:
                     self._call_with_arguments(constructor, arguments)
                 if not constructors:  # a dataclass or a named tuple
                     self._set_fields(definition, instance, arguments)
             else:
-                methods = self.definitions.find_methods(definition, "__call__")
-                functions += methods or self.definitions.find_methods(definition, "forward")
-        results += [self._call_with_arguments(x, arguments) for x in self._sort_nodes(functions)]
+                methods = self.find_methods(definition, "__call__")
+                functions += methods or self.find_methods(definition, "forward")
+        results += [self._call_with_arguments(x, arguments) for x in functions]
         result = join_values(results)
         is_opaque = result.is_unknown and callee.has_kind(Kind.MODULE)
         return result.add_kinds(Kind.TENSOR) if is_opaque else result
@@ -306,7 +287,7 @@ class Interpreter:
 
     def _has_receiver(self, function: FunctionNode) -> bool:
         is_static = "staticmethod" in map(get_dotted_name, function.decorator_list)
-        return isinstance(self.bindings.parents[function], ast.ClassDef) and not is_static
+        return isinstance(self.parents[function], ast.ClassDef) and not is_static
 
     def _call_with_arguments(self, function: FunctionNode, arguments: Arguments) -> Value:
         call = arguments.call
@@ -319,10 +300,10 @@ class Interpreter:
         values = dict(zip(positional_names, arguments.positional[:count], strict=False))
         values |= {name: x for name, x in arguments.keywords.items() if name and name in names}
         # Examples and tests pass CPU tensors to code that otherwise runs on the device.
-        caller, definitions = self.bindings.get_scope(call), self.definitions
-        if definitions.is_module_code(function) and not definitions.is_module_code(caller):
+        caller = self.get_scope(call)
+        if self.is_module_code(function) and not self.is_module_code(caller):
             values = {name: _assume_device(x, Kind.HOST) for name, x in values.items()}
-        elif isinstance(caller, PurePath) or definitions.is_test_code(caller):
+        elif isinstance(caller, PurePath) or self.is_test_code(caller):
             values = {name: _assume_device(x, Kind.CPU) for name, x in values.items()}
         return self._call_function(function, values)
 
@@ -337,7 +318,7 @@ class Interpreter:
                 value = declared.add_kinds(value.kinds & ~Kind.NONE)
             variables[parameter.arg] = value
         if variables and self._has_receiver(function):
-            owner = self.bindings.find_class(function)
+            owner = self.find_class(function)
             is_class = "classmethod" in map(get_dotted_name, function.decorator_list)
             if owner and not is_class:
                 variables[next(iter(variables))] = self._build_instance(owner)

@@ -225,9 +225,9 @@ def apply_library_function(name: str, arguments: Arguments) -> Value:
     if "validate_args" in arguments.keywords:
         return UNKNOWN  # a distribution that need not validate its arguments
     if function[0].isupper() and name.startswith(("torch.nn.", "torch.distributions.")):
-        layers = (x.references for x in arguments.list_leaves() if x.has_kind(Kind.MODULE))
+        layers = join_values(x for x in arguments.list_leaves() if x.has_kind(Kind.MODULE))
         kind = Kind.MODULE if name.startswith("torch.nn.") else NO_KIND
-        return Value(kind, frozenset([Instance(name)]).union(*layers))
+        return Value(kind, (Instance(name), *layers.references))
     if name.startswith("torch.cuda.") and function.endswith("Tensor"):
         return TENSOR
     if NON_TENSOR_FUNCTION.fullmatch(name):
@@ -277,8 +277,6 @@ def is_transfer_to_device(method: str, call: ast.Call) -> bool:
 def _returns_vector(name: str, first: Value, call: ast.Call) -> bool:
     if name in ("view", "reshape", "flatten"):
         return list(map(ast.unparse, call.args)) == ([] if name == "flatten" else ["-1"])
-    if name == "squeeze":  # of the result of `nonzero`
-        return Kind.INTEGER | Kind.DYNAMIC in first.kinds
     is_preserved = name in RANK_PRESERVING_OPERATIONS and first.has_kind(Kind.VECTOR)
     return is_preserved or name in VECTOR_OPERATIONS or (name == "where" and len(call.args) == 1)
 

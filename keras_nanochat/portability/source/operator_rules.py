@@ -4,8 +4,7 @@ import ast
 
 from keras_nanochat.portability import operators
 from keras_nanochat.portability.source import analysis, operations
-from keras_nanochat.portability.source.analysis import Problem, Program
-from keras_nanochat.portability.source.bindings import is_cuda_guarded
+from keras_nanochat.portability.source.analysis import Problems, Program
 from keras_nanochat.portability.source.priors import CACHE_NAME
 from keras_nanochat.portability.source.values import Kind
 
@@ -23,38 +22,32 @@ def _is_device_mask(program: Program, array: ast.expr, index: ast.expr) -> bool:
     return mask.is_unknown and program.may_be_tensor(array)
 
 
-def check_dynamic_shape(program: Program, node: ast.AST) -> Problem | None:
+def check_dynamic_shape(program: Program, node: ast.Subscript | ast.Call) -> Problems:
     if isinstance(node, ast.Subscript):
         indices = analysis.list_indices(node)[1]
         is_dynamic = any(_is_device_mask(program, node.value, x) for x in indices)
         cause = "a boolean mask"
-    elif isinstance(node, ast.Call):
+    else:
         name, operands = program.get_operation(node)
         is_dynamic = operations.has_dynamic_shape(name, list(map(program.get_value, operands)))
         is_dynamic = is_dynamic and any(map(program.may_be_tensor, operands[:1]))
         cause = f"`{name}`"
-    else:
-        return None
     if is_dynamic and program.steps.is_repeated(node):
-        return Problem("boolean_mask", f"{cause} has a data-dependent shape, which recompiles")
-    return None
+        yield "boolean_mask", f"{cause} has a data-dependent shape, which recompiles"
 
 
-def check_dynamic_size(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Call) and program.is_tensor(node)):
-        return None
+def check_dynamic_size(program: Program, node: ast.Call) -> Problems:
+    if not (program.is_tensor(node) and program.steps.is_in_step(node)):
+        return
     sizes = [x for x in analysis.list_sizes(program, node) if x.has_kind(Kind.VARYING)]
     name = program.get_operation(node)[0]
     # A size that follows from another tensor's shape has its finding where that shape arises.
     is_cause = any(x.has_kind(Kind.READ | Kind.RANDOM) for x in sizes)
-    is_cause |= bool(sizes) and name in ("arange", "narrow", "pad", "triu", "tril", "roll")
-    if is_cause:
-        text = "a size varies, and each value recompiles"
+    if is_cause or (sizes and name in ("arange", "narrow", "pad", "triu", "tril", "roll")):
+        yield "dynamic_slice", "a size varies, and each value recompiles"
     elif _is_varying_transfer(program, node):
         text = "the shape of the transferred tensor varies, and each shape recompiles"
-    else:
-        return None
-    return Problem("dynamic_slice", text) if program.steps.is_in_step(node) else None
+        yield "dynamic_slice", text
 
 
 def _is_varying_transfer(program: Program, node: ast.Call) -> bool:
@@ -68,64 +61,56 @@ def _is_varying_transfer(program: Program, node: ast.Call) -> bool:
     return source.is_on_host and source.has_kind(Kind.DYNAMIC)
 
 
-def check_dynamic_slice(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Subscript) and analysis.indexes_tensor(program, node)):
-        return None
+def check_dynamic_slice(program: Program, node: ast.Subscript) -> Problems:
+    if not analysis.indexes_tensor(program, node):
+        return
     bounds, indices = (list(map(program.get_value, x)) for x in analysis.list_indices(node))
     if any(x.is_tensor or x.has_kind(Kind.VARYING) for x in bounds):
         subject = "the slice's bound"
     elif any(x.has_kind(Kind.VARYING) and not (x.has_kind(Kind.HOST) or x.items) for x in indices):
         subject = "the index"
     else:
-        return None
+        return
     if program.steps.is_in_step(node) or CACHE_NAME.search(ast.unparse(node.value)):
-        return Problem("dynamic_slice", f"{subject} varies, and each value recompiles")
-    return None
+        yield "dynamic_slice", f"{subject} varies, and each value recompiles"
 
 
-def check_growing_tensor(program: Program, node: ast.AST) -> Problem | None:
+def check_growing_tensor(program: Program, node: ast.Call) -> Problems:
     name, operands = program.get_operation(node)
     if name not in CONCATENATIONS or not (parts := operands and getattr(operands[0], "elts", [])):
-        return None
+        return
     first, loop = parts[0], program.find_loop(node)
     operand = ast.unparse(first)
     grows = operand in map(ast.unparse, getattr(program.parents[node], "targets", ()))
     if program.steps.is_in_forward(node) or not loop:  # Each call reinitializes local variables.
         grows &= operand.startswith("self.")
     else:  # A variable that the loop assigns twice is also reinitialized.
-        grows &= program.steps.is_step_loop(loop)
+        grows &= loop in program.steps.loops
         stores = (n for n in ast.walk(loop) if isinstance(getattr(n, "ctx", None), ast.Store))
         grows &= list(map(ast.unparse, stores)).count(operand) == 1
     in_method = getattr(program.find_function(node), "name", "__init__") != "__init__"
     is_cache = program.get_value(first).has_kind(Kind.CACHE) and (in_method or loop)
     if program.is_tensor(node) and (is_cache or (grows and program.steps.is_in_step(node))):
-        return Problem("growing_cache", f"`{operand}` grows every step, and each size recompiles")
-    return None
+        yield "growing_cache", f"`{operand}` grows every step, and each size recompiles"
 
 
-def check_cpu_fallback(program: Program, node: ast.AST) -> Problem | None:
-    if not (isinstance(node, ast.Call) and program.is_tensor(node)):
-        return None
+def check_cpu_fallback(program: Program, node: ast.Call) -> Problems:
     classes = (x.rpartition(".")[2] for x in program.get_value(node.func).list_library_classes())
     names = [program.get_operation(node)[0], *(operators.FALLBACK_LAYERS.get(x) for x in classes)]
     name = next((x for x in names if x in operators.FALLBACK_FUNCTIONS), None)
-    if name and program.steps.is_in_step(node):
-        return Problem("cpu_fallback", f"`{name}` or its gradient falls back to the CPU")
-    return None
+    if name and program.is_tensor(node) and program.steps.is_in_step(node):
+        yield "cpu_fallback", f"`{name}` or its gradient falls back to the CPU"
 
 
-def check_packed_sequence(program: Program, node: ast.AST) -> Problem | None:
-    if not isinstance(node, ast.Call):
-        return None
+def check_packed_sequence(program: Program, node: ast.Call) -> Problems:
     name = program.get_operation(node)[0]
     is_packed = any(program.get_value(x).has_kind(Kind.PACKED) for x in node.args[:1])
-    is_consumer = is_packed and not program.list_callees(node) and program.is_tensor(node)
+    is_consumer = is_packed and not program.callees[node] and program.is_tensor(node)
     if (name in operators.PACKING_FUNCTIONS or is_consumer) and program.steps.is_repeated(node):
-        return Problem("packed_sequence", "PyTorch/XLA cannot run on a packed sequence")
-    return None
+        yield "packed_sequence", "PyTorch/XLA cannot run on a packed sequence"
 
 
-def check_host_operand(program: Program, node: ast.AST) -> Problem | None:
+def check_host_operand(program: Program, node: ast.expr) -> Problems:
     if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
         name, operands = "matmul", [node.left, node.right]
     elif isinstance(node, ast.Call) and program.get_value(node.func).list_library_classes():
@@ -139,7 +124,7 @@ def check_host_operand(program: Program, node: ast.AST) -> Problem | None:
     else:
         name, operands = program.get_operation(node)
     if name not in operators.SINGLE_DEVICE_FUNCTIONS:
-        return None
+        return
     operands = [x for operand in operands for x in getattr(operand, "elts", [operand])]
     values = [leaf for x in operands for leaf in program.get_value(x).list_leaves()]
     on_host = any(x.has_kind(Kind.CPU) and not x.has_kind(Kind.SCALAR) for x in values)
@@ -147,5 +132,4 @@ def check_host_operand(program: Program, node: ast.AST) -> Problem | None:
     if on_host and on_device and program.steps.is_in_step_function(node):
         subject = "indexing" if isinstance(node, ast.Subscript) else f"`{name}`"
         text = f"{subject} fails, because one operand is created on the CPU and another is on XLA"
-        return None if is_cuda_guarded(program, node) else Problem("host_operand", text)
-    return None
+        yield "host_operand", text

@@ -50,11 +50,11 @@ def evaluate_annotation(annotation: ast.expr | None) -> Value:
     return Value(Kind.HOST) if re.fullmatch(r"\w+\.ndarray]?", text) else values.UNKNOWN
 
 
-def find_tensor_names(definitions: Definitions, scope: Scope) -> set[str]:
+def find_tensor_names(bindings: Definitions, scope: Scope) -> set[str]:
     """Returns the variables that `scope` uses in a way that only a tensor supports."""
-    names, conditions, bindings = set(), set(), definitions.bindings
+    names, conditions = set(), set()
     attributes = {*operations.TENSOR_METHODS, "size", "dim", "numel"} - {"cuda"}
-    if definitions.is_module_code(scope):  # An array in a module is rarely NumPy's.
+    if bindings.is_module_code(scope):  # An array in a module is rarely NumPy's.
         attributes |= {*operations.ARRAY_METHODS, "shape"}
     for node in bindings.scope_nodes[scope]:
         match node:

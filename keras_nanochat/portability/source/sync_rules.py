@@ -4,7 +4,7 @@ import ast
 import re
 
 from keras_nanochat.portability.source import analysis, operations
-from keras_nanochat.portability.source.analysis import Problem, Program
+from keras_nanochat.portability.source.analysis import Problems, Program
 from keras_nanochat.portability.source.priors import CACHE_NAME
 from keras_nanochat.portability.source.steps import TORCHSCRIPT_COMPILERS
 from keras_nanochat.portability.source.values import NONE, Kind
@@ -87,19 +87,16 @@ def describe_host_read(program: Program, node: ast.AST) -> str:
     return ""
 
 
-def check_host_read(program: Program, node: ast.AST) -> Problem | None:
+def check_host_read(program: Program, node: ast.expr) -> Problems:
     if not (cause := describe_host_read(program, node)):
-        return None
-    if program.steps.is_in_step(node):
-        return Problem("item_in_loop", f"{cause} forces a device sync every step")
+        return
     text = ast.unparse(node) if cause == "`.item()`" else ""
-    if CACHE_NAME.search(text):
-        return Problem("item_in_loop", "`.item()` on a cache forces a device sync every token")
     # A training loop whose loss is computed in another function.
-    if "loss" in text and _iterates_over_steps(loop := program.find_loop(node)):
-        problem = Problem("item_in_loop", "`.item()` forces a device sync every step")
-        return None if program.steps.is_rare(node, loop) else problem
-    return None
+    reads_loss = "loss" in text and _iterates_over_steps(loop := program.find_loop(node))
+    if program.steps.is_in_step(node) or (reads_loss and not program.steps.is_rare(node, loop)):
+        yield "item_in_loop", f"{cause} forces a device sync every step"
+    elif CACHE_NAME.search(text):
+        yield "item_in_loop", "`.item()` on a cache forces a device sync every token"
 
 
 def _iterates_over_steps(loop: ast.For | ast.While | None) -> bool:
@@ -122,49 +119,44 @@ def _is_condition(program: Program, node: ast.AST) -> bool:
     return isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not)
 
 
-def check_data_branch(program: Program, node: ast.AST) -> Problem | None:
+def check_data_branch(program: Program, node: ast.expr) -> Problems:
     value = program.get_value(node)
     if not value.is_tensor or isinstance(node, ast.BoolOp) or not _is_condition(program, node):
-        return None
+        return
     # Any other tensor has no truth value, so the variable holds something else here.
     is_single = value.has_kind(Kind.MASK | Kind.SCALAR) or isinstance(node, ast.Subscript)
     if not (is_single and value.items is None and program.steps.is_repeated(node)):
-        return None
-    if program.steps.find_compilers(program.find_function(node)) & set(TORCHSCRIPT_COMPILERS):
-        return Problem("script_control_flow", "TorchScript reads this condition on the host")
-    return Problem("data_branch", "a branch on a tensor forces a device sync, and fails on JAX")
+        return
+    if program.steps.compilers[program.get_scope(node)] & set(TORCHSCRIPT_COMPILERS):
+        yield "script_control_flow", "TorchScript reads this condition on the host"
+    else:
+        yield "data_branch", "a branch on a tensor forces a device sync, and fails on JAX"
 
 
-def check_distribution(program: Program, node: ast.AST) -> Problem | None:
-    match node:
-        case ast.Call(func=ast.Attribute(attr="log_prob" | "cdf", value=receiver)):
-            value = program.get_value(receiver)
-        case ast.Call() if program.get_called_name(node):
-            value = program.get_value(node)
-            leaves = map(program.get_value, program.get_operation(node)[1])
-            if not any(x.is_tensor or x.is_unknown for x in leaves):
-                return None
-        case _:
-            return None
-    if not any(x.startswith("torch.distributions.") for x in value.list_library_classes()):
-        return None
-    if program.file_mentions(node, VALIDATION_PATTERN) or not program.steps.is_in_step(node):
-        return None
-    text = "a distribution branches on its arguments, which syncs, unless `validate_args=False`"
-    return Problem("data_branch", text)
+def check_distribution(program: Program, node: ast.Call) -> Problems:
+    match node.func:
+        case ast.Attribute(attr="log_prob" | "cdf", value=receiver):
+            classes = program.get_value(receiver).list_library_classes()
+        case _:  # a constructor, which validates only its tensors on the device
+            has_tensor = any(map(program.may_be_tensor, program.get_operation(node)[1]))
+            classes = program.get_value(node).list_library_classes() if has_tensor else []
+    is_distribution = any(x.startswith("torch.distributions.") for x in classes)
+    if not (is_distribution and program.steps.is_in_step(node)):
+        return
+    if not program.file_mentions(program.get_path(node), VALIDATION_PATTERN):
+        text = "a distribution branches on its arguments, which syncs, unless `validate_args=False`"
+        yield "data_branch", text
 
 
-def check_causal_mask(program: Program, node: ast.AST) -> Problem | None:
-    if not isinstance(node, ast.Call):
-        return None
+def check_causal_mask(program: Program, node: ast.Call) -> Problems:
     for name in program.get_value(node.func).list_library_classes():
         for index, keyword, hint in CAUSAL_MASK_ARGUMENTS.get(name.rpartition(".")[2], ()):
             keywords = {x.arg: x.value for x in node.keywords}
             mask = keywords.get(keyword, node.args[index] if index < len(node.args) else None)
-            if mask and program.may_be_tensor(mask) and hint not in keywords:
+            is_inspected = mask and program.may_be_tensor(mask) and hint not in keywords
+            if is_inspected and program.steps.is_in_step(node):
                 text = f"without `{hint}`, the layer syncs to test whether `{keyword}` is causal"
-                return Problem("data_branch", text) if program.steps.is_in_step(node) else None
-    return None
+                yield "data_branch", text
 
 
 def _controls_computation(program: Program, header: ast.AST) -> bool:
@@ -179,7 +171,7 @@ def _controls_computation(program: Program, header: ast.AST) -> bool:
     return any(program.is_tensor(x) and not program.steps.is_rare(x) for x in computations)
 
 
-def check_python_branch(program: Program, node: ast.AST) -> Problem | None:
+def check_python_branch(program: Program, node: ast.expr) -> Problems:
     parent = program.parents.get(node)
     if isinstance(parent, ast.For | ast.comprehension) and node is parent.iter:
         is_range = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "range"
@@ -187,15 +179,14 @@ def check_python_branch(program: Program, node: ast.AST) -> Problem | None:
     elif isinstance(parent, ast.If | ast.IfExp | ast.While) and node is parent.test:
         operands, subject = [node], "branch"
     else:
-        return None
+        return
     values = [x for x in map(program.get_value, operands) if not x.is_tensor and x.items is None]
     is_random = any(x.has_kind(Kind.RANDOM) for x in values)
     # A read within the condition has its own finding.
     is_read = any(x.has_kind(Kind.READ) for x in values)
     is_read = is_read and not any(describe_host_read(program, x) for x in ast.walk(node))
     if not ((is_random or is_read) and program.steps.is_in_step_function(node)):
-        return None
+        return
     if _controls_computation(program, node):
         cause = f"a {'random' if is_random else 'data-dependent'} {subject}"
-        return Problem("python_branch", f"{cause} changes the graph, and each graph recompiles")
-    return None
+        yield "python_branch", f"{cause} changes the graph, and each graph recompiles"

@@ -30,7 +30,6 @@ class Kind(enum.Flag):
     READ = enum.auto()  # a number that was read from the device
     RANDOM = enum.auto()  # drawn on the host
     PARAMETER = enum.auto()
-    REGISTERED = enum.auto()  # a parameter that a module already holds
     MODULE = enum.auto()
     DICTIONARY = enum.auto()
 
@@ -55,12 +54,12 @@ class Value(NamedTuple):
 
     Attributes:
         kinds: The value's properties.
-        references: The functions, classes and instances that it can be.
+        references: The functions, classes and instances that it can be, in a reproducible order.
         items: The elements by index or key, if it is a tuple, a list or a dictionary.
     """
 
     kinds: Kind = NO_KIND
-    references: frozenset[ast.AST | Instance] = frozenset()
+    references: tuple[ast.AST | Instance, ...] = ()
     items: tuple[tuple[Key, "Value"], ...] | None = None
 
     def has_kind(self, kinds: Kind) -> bool:
@@ -97,7 +96,7 @@ class Value(NamedTuple):
     def list_library_classes(self) -> list[str]:
         """Returns the qualified names of the torch classes of which it can be an instance."""
         classes = (x.definition for x in self.references if isinstance(x, Instance))
-        return sorted(x for x in classes if isinstance(x, str))
+        return sorted({x for x in classes if isinstance(x, str)})
 
     def get_item(self, key: Key = None) -> "Value":
         """Returns the element at `key`, or a row if the value is not a container."""
@@ -107,10 +106,6 @@ class Value(NamedTuple):
         items = [item for k, item in self.items if key is None or k is None or k == key]
         candidates = items if row.is_unknown else [*items, row]
         return join_values(candidates).add_kinds(row.kinds & Kind.CACHE)
-
-    def add_item(self, key: Key, item: "Value") -> "Value":
-        """Returns the container with `item` as another value at `key`."""
-        return join_values([self, build_container([(key, item)])])
 
     def list_leaves(self) -> list["Value"]:
         """Returns the elements of nested containers, or else the value itself."""
@@ -147,7 +142,7 @@ def join_values(values: Iterable[Value]) -> Value:
     is_container = any(x.items is not None for x in distinct)
     return Value(
         kinds,
-        frozenset().union(*(x.references for x in distinct)),
+        tuple(dict.fromkeys(reference for x in distinct for reference in x.references)),
         tuple((key, join_values(x)) for key, x in items.items()) if is_container else None,
     )
 
