@@ -1,9 +1,9 @@
 """Imports a user's function, and calls code in a worker process that cannot affect this one."""
 
 import contextlib
-import functools
 import importlib.util
 import os
+import pkgutil
 import re
 import runpy
 import sys
@@ -31,11 +31,14 @@ def import_function(name: str) -> Callable[[], object]:
 
 @contextlib.contextmanager
 def start_worker(environment: Mapping[str, str], import_keras: bool) -> Iterator[Callable]:
-    """Starts a process, and yields a function that makes one call in it and returns the result."""
+    """Starts a process, and yields a function that makes one call in it and returns the result.
+
+    The callee is named "module:function", so that only the worker imports its backend.
+    """
     from keras_nanochat.utils.processes import Worker
 
-    def call_function(function: Callable, *args: object) -> Any:
-        worker.submit(functools.partial(function, *args))
+    def call_function(name: str, *args: object) -> Any:
+        worker.submit(lambda: pkgutil.resolve_name(name)(*args))
         result, error, _ = worker.wait_for_outcome()
         if isinstance(error, ChildProcessError):
             log.seek(0)

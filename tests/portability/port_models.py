@@ -1,8 +1,26 @@
 """Models for `port`. A line with an expected finding ends with the name of its experiment."""
 
+import sys
+
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from keras_nanochat.portability.tracing.worker import run_port
+
+
+def collect_reports(use_xla):
+    """Runs every model in this process, since importing torch takes most of a worker's time."""
+    if not use_xla:
+        sys.modules["torch_xla"] = None
+    reports = {}
+    for name in (x for x in globals() if x.startswith("build_")):
+        try:
+            reports[name.removeprefix("build_")] = run_port(f"{__file__}:{name}", {})
+        except ValueError as error:
+            reports[name.removeprefix("build_")] = {"error": str(error)}
+    return reports
 
 
 def generate_batches(*shape):
@@ -35,6 +53,15 @@ def build_clean():
     return Clean(), [{"ids": x, "targets": x.roll(1, 1)} for x in ids]
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def build_checkpointed():
+    return Checkpointed(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)), generate_batches(8, 4)
+
+
 class Faulty(nn.Module):
     def __init__(self):
         super().__init__()
@@ -65,6 +92,19 @@ class Faulty(nn.Module):
 
 def build_faulty():
     return Faulty(), [(x, torch.tensor([1, 2 + i])) for i, x in enumerate(generate_batches(8, 4))]
+
+
+class Aliased(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.alias = self.weight  # tied_weights
+
+    def forward(self, x):
+        return super().forward(x) @ self.alias
+
+
+def build_aliased():
+    return Aliased(), generate_batches(2, 4)
 
 
 class Inference(nn.Linear):

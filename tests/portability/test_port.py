@@ -2,30 +2,25 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
+from keras_nanochat.portability import workers
+from keras_nanochat.portability.tracing import runner
 
 pytestmark = pytest.mark.one_backend
 MODELS_PATH = Path(__file__).with_name("port_models.py")
 TORCH_XLA_PYTHON = os.environ.get("TORCH_XLA_PYTHON")
-MODEL_NAMES = re.findall(r"def build_(\w+)", MODELS_PATH.read_text())
-# Runs every model in one process, since importing torch takes most of a worker's time.
 SCRIPT = f"""
 import json, sys
 sys.modules["tensorflow"], sys.argv = None, ["keras-nanochat"]
-from keras_nanochat.portability.tracing.worker import run_port
-reports = {{}}
-for name in {MODEL_NAMES}:
-    try:
-        reports[name] = run_port(f"{MODELS_PATH}:build_{{name}}", {{}})
-    except ValueError as error:
-        reports[name] = {{"error": str(error)}}
-print(json.dumps(reports))
+sys.path.append({str(MODELS_PATH.parent)!r})
+from port_models import collect_reports
+print(json.dumps(collect_reports(True)))
 """
 
 
@@ -45,7 +40,8 @@ def reports(request):
     if request.param == "torch_xla":
         results = run_script(TORCH_XLA_PYTHON, SCRIPT)
     else:
-        results = run_script(sys.executable, f"import sys; sys.modules['torch_xla'] = None{SCRIPT}")
+        with workers.start_worker(os.environ | runner.WORKER_ENVIRONMENT, False) as call_function:
+            results = call_function("port_models:collect_reports", False)
     assert results["clean"]["runtime"]["name"] == request.param
     return results
 
@@ -59,11 +55,17 @@ def test_clean_model_has_no_findings(reports):
 def test_each_fault_is_reported_at_its_line(reports):
     lines = enumerate(MODELS_PATH.read_text().splitlines(), 1)
     expected = [(n, match[1]) for n, line in lines if (match := re.search(r"  # (\w+)$", line))]
-    names = "faulty", "layer_drop", "optional_block", "varying_lengths", "sparse", "decoder"
-    findings = [finding for name in names for finding in reports[name]["findings"]]
+    names = "faulty aliased layer_drop optional_block varying_lengths sparse decoder"
+    findings = [finding for name in names.split() for finding in reports[name]["findings"]]
     assert [(f["line"], f["experiment"]) for f in findings] == expected
     assert all(Path(f["path"]).samefile(MODELS_PATH) and f["fix"] for f in findings)
     assert all(step["compilations"] and step["host_reads"] for step in reports["faulty"]["steps"])
+
+
+def test_dropout_under_activation_checkpointing_is_no_fault(reports):
+    # torch's own `checkpoint` fails on torch_xla 2.9, with or without dropout.
+    expected = {"emulation": [], "torch_xla": ["unsupported"]}[reports["clean"]["runtime"]["name"]]
+    assert [f["kind"] for f in reports["checkpointed"]["findings"]] == expected
 
 
 def test_inference_mode_hides_no_finding(reports):
@@ -110,9 +112,14 @@ def test_findings_in_a_library_name_its_lines():
     assert {("cache_utils.py", "growing_cache"), ("masking_utils.py", "data_branch")} <= found
 
 
-def test_command_prints_findings_and_exits_with_status_1(capsys):
-    with pytest.raises(SystemExit, match="1"):
-        main(["port", f"{MODELS_PATH}:build_varying_lengths"])
+def test_command_prints_findings_and_exits_with_status_1(reports, capsys):
+    name = f"{MODELS_PATH}:build_varying_lengths"
+    with mock.patch.object(workers, "start_worker") as start_worker:
+        call_function = start_worker().__enter__()
+        call_function.return_value = reports["varying_lengths"]
+        with pytest.raises(SystemExit, match="1"):
+            main(["port", name])
+    call_function.assert_called_once_with(f"{runner.__package__}.worker:run_port", name, {})
     stdout = capsys.readouterr().out
     assert re.search(r"port_models.py:\d+: the batches have different shapes", stdout)
     assert "keras-nanochat lab dynamic_shapes" in stdout and "Ran eagerly, and on " in stdout

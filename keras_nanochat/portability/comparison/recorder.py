@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import dbm.dumb
 import functools
 import inspect
+import shelve
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import keras
@@ -45,23 +46,34 @@ def compute_sketch(tensor: Tensor) -> Sketch:
     return errors.compute_sketch(keras.ops.convert_to_numpy(tensor))
 
 
-def record_model(job: dict[str, Any], dtype: str, directory: Path, is_first_side: bool) -> dict:
-    """Runs the model. The first side writes its weights and batch to `directory` for the second."""
+def record_model(job: dict[str, Any], dtype: str, shelf_path: str) -> dict:
+    """Runs the model. Both sides use the batch and the weights that the first puts on the shelf."""
+    with dbm.dumb.open(shelf_path) as database:  # The other formats limit the size of a value.
+        return _record_side(job, dtype, shelve.Shelf(cast(dict, database)))
+
+
+def _record_side(job: dict[str, Any], dtype: str, shared: shelve.Shelf) -> dict:
     model, x, y = build_model_and_batch(job, dtype)
-    is_nanochat, notes = isinstance(model, NanochatCausalLM), []
+    is_first_side, is_nanochat, notes = not shared, isinstance(model, NanochatCausalLM), []
     if getattr(model, "preprocessor", None):
         model.preprocessor = None  # The batch is already tokenized.
     if x is None:
         x = generate_random_inputs(model, job["batch_size"], job["length"])
-    batch = _share_array(directory / "batch.npy", np.array({"batch": (x, y)}), is_first_side)
-    x, y = batch.item()["batch"]
+    x, y = shared.setdefault("batch", (x, y))
     if not all(layer.built for layer in keras_compat.flatten_layers(model)):
         model(x)
     if is_first_side and (count := randomize_zero_weights(model)):
         notes.append(f"All-zero weights randomized so that they do not mask errors: {count}.")
     if count := disable_random_layers(model):
         notes.append(f"Stochastic layers run in inference mode: {count}.")
-    _share_weights(model, directory, is_first_side)
+    weights = index_by_path(model.weights)
+    if unmatched_names := shared.setdefault("names", set(weights)) ^ set(weights):
+        raise ValueError(
+            f"The weight {min(unmatched_names)!r} exists on only one side. Use the same layer "
+            "names on both backends."
+        )
+    for name, weight in weights.items():
+        weight.assign(shared.setdefault(f"weight {name}", keras.ops.convert_to_numpy(weight)))
 
     outputs, weight_order, result = _record_outputs(model, x)
     record: dict[str, Any] = {"outputs": outputs, "gradients": {}, "steps": [], "notes": notes}
@@ -75,12 +87,12 @@ def record_model(job: dict[str, Any], dtype: str, directory: Path, is_first_side
         notes.append("The loss or the targets are missing, so training uses MSE on random targets.")
         rng, options = np.random.default_rng(0), {"loss": "mse"}
         y = keras.tree.map_structure(lambda r: rng.standard_normal(r.shape, "float32"), result)
-    elif weights := keras_compat.get_loss_weights(model):
-        options["loss_weights"] = weights
+    elif loss_weights := keras_compat.get_loss_weights(model):
+        options["loss_weights"] = loss_weights
     if not is_nanochat:  # keras-hub's tasks have default metrics, which None would retain.
         options |= {"metrics": [], "weighted_metrics": []}
 
-    gradients, significant_masks = _record_gradients(model, x, y, options, directory, is_first_side)
+    gradients, significant_masks = _record_gradients(model, x, y, options, shared)
     # Sort in backpropagation order, in which errors propagate.
     trainable = index_by_path(model.trainable_weights)
     order = sorted(trainable, key=lambda name: -weight_order.get(id(trainable[name]), 0))
@@ -90,7 +102,7 @@ def record_model(job: dict[str, Any], dtype: str, directory: Path, is_first_side
 
 
 def _record_gradients(
-    model: keras.Model, x: Any, y: Any, options: dict, directory: Path, is_first_side: bool
+    model: keras.Model, x: Any, y: Any, options: dict, shared: shelve.Shelf
 ) -> tuple[dict[str, Sketch], dict[str, np.ndarray]]:
     """Returns each weight's gradient, and masks of the first side's elements above rounding noise.
 
@@ -101,34 +113,12 @@ def _record_gradients(
     model.train_on_batch(x, y)
     backends.train_step.sync_model_state(model)
     gradients, significant_masks = {}, {}
-    weights = index_by_path(model.trainable_weights)
-    for index, (name, weight) in enumerate(sorted(weights.items())):
+    for name, weight in index_by_path(model.trainable_weights).items():
         gradient = keras.ops.convert_to_numpy(recorder.get_gradient(weight))
         gradients[name] = compute_sketch(gradient)
         is_significant = np.abs(gradient) >= ROUNDING_FRACTION * np.abs(gradient).mean()
-        mask_path = directory / f"mask_{index}.npy"
-        significant_masks[name] = _share_array(mask_path, is_significant, is_first_side)
+        significant_masks[name] = shared.setdefault(f"mask {name}", is_significant)
     return gradients, significant_masks
-
-
-def _share_array(file: Path, value: np.ndarray, is_first_side: bool) -> np.ndarray:
-    if is_first_side:
-        np.save(file, value)
-    return value if is_first_side else np.load(file, allow_pickle=True)  # written by the first side
-
-
-def _share_weights(model: keras.Model, directory: Path, is_first_side: bool) -> None:
-    weights = dict(sorted(index_by_path(model.weights).items()))
-    names = np.array(list(weights), str)
-    reference_names = _share_array(directory / "names.npy", names, is_first_side)
-    if unmatched_names := set(reference_names.tolist()) ^ set(weights):
-        raise ValueError(
-            f"The weight {min(unmatched_names)!r} exists on only one side. Use the same layer "
-            "names on both backends."
-        )
-    for index, weight in enumerate(weights.values()):
-        value = keras.ops.convert_to_numpy(weight)
-        weight.assign(_share_array(directory / f"{index}.npy", value, is_first_side))
 
 
 def _record_outputs(model: keras.Model, x: Any) -> tuple[dict, dict[int, int], Any]:
@@ -213,11 +203,7 @@ def build_model_and_batch(job: dict[str, Any], dtype: str) -> list:
         raise ValueError(f"No layer has compute dtype {dtype}. Omit the layers' `dtype` argument.")
     if job["x"] is not None:
         batch = [job["x"], job["y"]]
-    return [model, *keras.tree.map_structure(_convert_to_array, batch)]
-
-
-def _convert_to_array(value: Tensor | None) -> np.ndarray | None:
-    return None if value is None else keras.ops.convert_to_numpy(value)
+    return [model, *keras.tree.map_structure(keras.ops.convert_to_numpy, batch, none_is_leaf=False)]
 
 
 def generate_random_inputs(model: keras.Model, batch_size: int, length: int) -> Any:
@@ -230,13 +216,15 @@ def generate_random_inputs(model: keras.Model, batch_size: int, length: int) -> 
         return {"token_ids": ids, "padding_mask": np.ones(shape, bool)}
     layers = keras_compat.flatten_layers(model)
     input_dims = [x.input_dim for x in layers if isinstance(x, keras.layers.Embedding)]
+    first = next((x for x in model.layers if not isinstance(x, keras.layers.InputLayer)), None)
+    starts_with_embedding = isinstance(first, keras.layers.Embedding)
 
     def generate_values(spec: keras.KerasTensor) -> np.ndarray:
         shape = (spec.shape[0] or batch_size, *(size or length for size in spec.shape[1:]))
         if "mask" in spec.name or spec.dtype == "bool":
             return np.ones(shape, spec.dtype)
-        is_embedded = input_dims and len(shape) == 2 and _starts_with_embedding(model)
-        if "int" in spec.dtype or is_embedded:
+        # The ids of a first embedding layer are often declared as floats.
+        if "int" in spec.dtype or (len(shape) == 2 and starts_with_embedding):
             return rng.integers(0, min(input_dims, default=2), shape, dtype="int32")
         return rng.normal(size=shape).astype("float32")
 
@@ -247,12 +235,6 @@ def generate_random_inputs(model: keras.Model, batch_size: int, length: int) -> 
             "The model declares no input shapes for a random batch. Return `(model, x)`."
         ) from None
     return keras.tree.map_structure(generate_values, inputs)
-
-
-def _starts_with_embedding(model: keras.Model) -> bool:
-    """Returns whether the first layer is an embedding, whose ids are often declared as floats."""
-    first = next(x for x in model.layers if not isinstance(x, keras.layers.InputLayer))
-    return isinstance(first, keras.layers.Embedding)
 
 
 def index_by_path[T: (keras.Variable, keras.Layer)](items: list[T]) -> dict[str, T]:

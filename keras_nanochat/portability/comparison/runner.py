@@ -5,7 +5,6 @@ import importlib.util
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from keras_nanochat.portability import workers
@@ -153,7 +152,7 @@ def _is_xla_selected() -> bool:
 
 def _run_sides(job: dict[str, Any], sides: list[dict[str, str]]) -> list[dict]:
     """Starts both workers concurrently, and runs them sequentially so they can share a TPU."""
-    records: list[dict] = []
+    records, callee = [], f"{__package__}.recorder:record_model"
     environment = dict(os.environ)
     if _is_xla_selected():  # The backend "torch" is never on XLA.
         del environment["KERAS_TORCH_DEVICE"]
@@ -161,14 +160,8 @@ def _run_sides(job: dict[str, Any], sides: list[dict[str, str]]) -> list[dict]:
         contexts = [workers.start_worker(environment | BACKENDS[x["backend"]], True) for x in sides]
         for side, call in zip(sides, list(map(stack.enter_context, contexts)), strict=True):
             try:
-                records.append(call(_record_side, job, side["dtype"], Path(directory), not records))
+                records.append(call(callee, job, side["dtype"], os.path.join(directory, "shared")))
             except Exception as error:
                 cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
                 raise ValueError(f"On {side['backend']} in {side['dtype']}: {cause}") from error
     return records
-
-
-def _record_side(*args: Any) -> dict:
-    from keras_nanochat.portability.comparison import recorder  # Only workers import Keras.
-
-    return recorder.record_model(*args)

@@ -55,7 +55,7 @@ def tied_weights(on: Runtime) -> object:
     Cause: A move to XLA replaces each layer's parameter with a new one, so the copies train apart.
         An optimizer that was created earlier updates only the old parameters.
     Portable: Call `model.to(device)` first. Then tie any weights, and create the optimizer.
-    Here: portability/tracing/passes.py: `_build_device_model` ties weights again after the move.
+    Here: portability/tracing/tracer.py: `transfer_model` moves a tied weight only once.
     """
     model = on.torch.nn.Sequential(on.torch.nn.Embedding(4, 2), on.torch.nn.Linear(2, 4))
     model[1].weight = model[0].weight

@@ -50,8 +50,7 @@ class _OperatorMode(TorchDispatchMode):
                     return result
         is_copy_to_host = name == "copy_" and not self.tracer.is_on_device(args[0])
         if name in ("index", "index_put", "index_put_"):
-            masks = (x for x in list_tensors(args[1]) if x.dtype in (torch.bool, torch.uint8))
-            self.reads_host |= any(map(self.tracer.is_on_device, masks))
+            self.reads_host |= self.tracer.has_device_mask(args[1])
         else:
             self.reads_host |= is_copy_to_host or not DATA_DEPENDENT_TAGS.isdisjoint(operator.tags)
         args = tuple(
@@ -74,16 +73,19 @@ class EmulatedTracer(Tracer):
     def __init__(self, locator: Locator) -> None:
         super().__init__(locator)
         self._device_storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def get_runtime_info(self) -> dict[str, Any]:
         description = (
             f"an emulation of XLA in the dispatch modes of torch {torch.__version__}, on the CPU"
         )
         info = {"name": "emulation", "platform": "cpu", "versions": {"torch": torch.__version__}}
-        return info | {"description": description}
+        self.runtime_info = info | {"description": description}
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._device_storages
+
+    def has_device_mask(self, index: object) -> bool:
+        """Returns whether `index` contains a boolean tensor that is on the device."""
+        masks = (x for x in list_tensors(index) if x.dtype in (torch.bool, torch.uint8))
+        return any(map(self.is_on_device, masks))
 
     def mark_tensors(self, tree: object) -> None:
         """Records that the tensors in `tree`, and their views, are on the device."""
@@ -102,7 +104,8 @@ class EmulatedTracer(Tracer):
         if name == "__get__":
             result = function(*args, **kwargs)
             return DEVICE if device_inputs and isinstance(result, torch.device) else result, Cost()
-        if name in ("tensor", "as_tensor") and _has_list_element(args, device_inputs):
+        takes_list = name in ("tensor", "as_tensor") and args and isinstance(args[0], list | tuple)
+        if takes_list and device_inputs:
             # Each tensor in a list becomes a Python number.
             numbers = pytree.tree_map_only(torch.Tensor, torch.clone, args)
             return self.run_call(function, numbers, kwargs)[0], Cost(reads_host=True)
@@ -120,7 +123,7 @@ class EmulatedTracer(Tracer):
         has_device_index = any(x.ndim and x.dtype == torch.long for x in device_inputs)
         if name == "__getitem__" and has_device_index and not self.is_on_device(args[0]):
             self.record_host_operand(name)
-        if name == "__setitem__" and _is_device_mask(args[1], device_inputs):
+        if name == "__setitem__" and self.has_device_mask(args[1]):
             return function(*args), Cost(reads_host=True)  # On a CPU it becomes `masked_fill_`.
         with _OperatorMode(self, name if device_inputs else None) as mode:
             result = function(*args, **kwargs)
@@ -168,12 +171,3 @@ def _uses_packed_sequence(name: str, args: tuple) -> bool:
     if name in RECURRENT_FUNCTIONS:
         return getattr(args[1], "dtype", None) == torch.long
     return name.removeprefix("_") in operators.PACKING_FUNCTIONS
-
-
-def _has_list_element(args: tuple, device_tensors: list[torch.Tensor]) -> bool:
-    return bool(args and device_tensors) and isinstance(args[0], list | tuple)
-
-
-def _is_device_mask(index: object, device_tensors: list[torch.Tensor]) -> bool:
-    masks = (x for x in pytree.tree_leaves(index) if getattr(x, "dtype", None) == torch.bool)
-    return any(mask is tensor for mask in masks for tensor in device_tensors)

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.tracing.tracer import (
+    OWN_TENSORS,
     Issue,
     Location,
     Locator,
@@ -28,7 +29,8 @@ RANDOM_FUNCTIONS = frozenset(
     poisson gumbel_softmax""".split()  # noqa: SIM905
 )
 IN_PLACE_RANDOM_FUNCTIONS = ("normal_", "uniform_", "bernoulli_", "exponential_", "random_")
-BUILT_IN_DROPOUT_MODULES = (torch.nn.MultiheadAttention, torch.nn.RNNBase)
+# These run in evaluation mode, which also holds when activation checkpointing repeats them.
+DROPOUT_MODULES = (torch.nn.Dropout, torch.nn.MultiheadAttention, torch.nn.RNNBase)
 MIN_STEPS = 4  # Fewer batches are repeated.
 
 
@@ -71,7 +73,7 @@ class ModuleRecorder:
         """Records the outputs of the submodules that run in the context."""
         with contextlib.ExitStack() as stack:
             for name, module in self.model.named_modules():
-                if isinstance(module, BUILT_IN_DROPOUT_MODULES):
+                if isinstance(module, DROPOUT_MODULES):
                     module.eval()
                 if not isinstance(module, torch.jit.ScriptModule):  # TorchScript has no hooks.
                     hook = functools.partial(self._record_output, name)
@@ -117,10 +119,6 @@ def _compute_sketch(tensor: torch.Tensor) -> errors.Sketch:
     return errors.compute_sketch(tensor.cpu().to_dense().float().numpy())
 
 
-class ContractError(ValueError):
-    """The user's function returned something other than a module and a list of batches."""
-
-
 def _set_seeds() -> None:
     for set_seed in (random.seed, np.random.seed, torch.manual_seed):
         set_seed(0)
@@ -143,26 +141,22 @@ def call_module(module: torch.nn.Module, batch: Any) -> Any:
     return module(*batch) if isinstance(batch, tuple | list) else module(batch)
 
 
-def _call_model(model: torch.nn.Module, batch: Any, copy_tensor: Callable) -> Callable[[], object]:
-    """Copies `batch`, and returns a function that calls `model` on the copy."""
-    batch = pytree.tree_map_only(torch.Tensor, copy_tensor, batch)
-    return functools.partial(call_module, model, batch)
+def _run_eager_step(model: torch.nn.Module, batch: object) -> None:
+    result = call_module(model, pytree.tree_map_only(torch.Tensor, torch.clone, batch))
+    if (loss := _compute_loss(result)) is not None:
+        loss.backward(retain_graph=True)
 
 
 def call_user_function(function: Callable[[], object]) -> tuple[torch.nn.Module, list]:
     """Returns the module and the batches that `function` builds from fixed seeds."""
     _set_seeds()
-    match function():
+    match result := function():
         case (torch.nn.Module() as model, list(batches)) if batches:
             if all(isinstance(x, torch.Tensor | tuple | list | dict) for x in batches):
                 return model, batches
-            found = "a batch that is not a tensor, a tuple or a dictionary"
-        case (*parts,):
-            found = f"({', '.join(type(part).__name__ for part in parts)})"
-        case other:
-            found = f"a {type(other).__name__}"
-    raise ContractError(
-        f"the function returned {found}. Return `(module, [batch, ...])`, with at least one "
+    found = ", ".join(type(x).__name__ for x in (result if isinstance(result, tuple) else [result]))
+    raise ValueError(
+        f"the function returned ({found}). Return `(module, [batch, ...])`, with at least one "
         "batch. Each is a tensor, a tuple of arguments or a dictionary of keyword arguments."
     )
 
@@ -202,8 +196,7 @@ class PortRun:
         """Runs every step on the CPU, which raises the errors that do not depend on the device."""
         model = self._build_model()
         for batch in self.step_batches:
-            if (loss := _compute_loss(_call_model(model, batch, torch.clone)())) is not None:
-                loss.backward(retain_graph=True)
+            _run_eager_step(model, batch)
 
     def record_eagerly(self, round_weights: bool = False) -> tuple[dict, ModuleRecorder]:
         """Returns the first batch's record on the CPU. `round_weights` rounds to bfloat16."""
@@ -211,34 +204,20 @@ class PortRun:
         for weight in (x for x in model.parameters() if round_weights and x.is_floating_point()):
             weight.data = weight.data.bfloat16().to(weight.dtype)
         recorder = ModuleRecorder(model, self.locator)
-        call = _call_model(model, self.batches[0], torch.clone)
         with recorder.record_forward():
-            loss = _compute_loss(call())
-        if loss is not None:
-            loss.backward()
+            _run_eager_step(model, self.batches[0])
         return recorder.build_record(), recorder
-
-    def _build_device_model(self, tracer: Tracer) -> torch.nn.Module:
-        """Ties the weights again after the move, so that untying does not hide other findings."""
-        tracer.transfer_model(model := self._build_model())
-        for first_path, *other_paths in self._list_tied_paths():
-            for owner, _, name in (path.rpartition(".") for path in other_paths):
-                setattr(model.get_submodule(owner), name, model.get_parameter(first_path))
-        return model
-
-    def _list_tied_paths(self) -> list[list[str]]:
-        """Returns the paths of each weight that several modules share."""
-        paths: dict[int, list[str]] = {}
-        for prefix, module in self.reference.named_modules():
-            for path, weight in module.named_parameters(prefix, recurse=False):
-                paths.setdefault(id(weight), []).append(path)
-        return [group for group in paths.values() if len(group) > 1]
 
     def find_tied_weights(self) -> list[Issue]:
         """Returns an issue at each assignment that ties two weights."""
-        issues = []
-        for paths in self._list_tied_paths():
-            locations = self._assignments.get(self.reference.get_parameter(paths[0]), [])
+        paths_by_weight, issues = collections.defaultdict(list), []
+        for prefix, module in self.reference.named_modules():
+            for path, weight in module.named_parameters(prefix, **OWN_TENSORS):
+                paths_by_weight[weight].append(path)
+        for weight, paths in paths_by_weight.items():
+            if len(paths) == 1:
+                continue
+            locations = self._assignments.get(weight, [])
             location = locations[1] if len(locations) > 1 else self.locator.default
             names = " and ".join(f"`{path}`" for path in paths)
             problem = f"a move to XLA unties {names}, which then train apart"
@@ -247,22 +226,22 @@ class PortRun:
 
     def _run_step(self, tracer: Tracer, model: torch.nn.Module, batch: object, *modes: Any) -> None:
         model.zero_grad()
-        call = _call_model(model, batch, tracer.transfer_tensor)
+        batch = pytree.tree_map_only(torch.Tensor, tracer.transfer_tensor, batch)
         tracer.begin_step(batch)
         with contextlib.ExitStack() as stack:
             for mode in (tracer, *modes, self.locator.monitor_lines(tracer.record_line)):
                 stack.enter_context(mode)
-            result = call()
+            result = call_module(model, batch)
         tracer.finish_step(_compute_loss(result))
 
     def trace_steps(self, tracer: Tracer) -> None:
         """Runs every step on the device."""
-        model = self._build_device_model(tracer)
+        model = tracer.transfer_model(self._build_model())
         for batch in self.step_batches:
             self._run_step(tracer, model, batch)
 
     def record_on_device(self, tracer: Tracer) -> dict:
         """Returns the device's record of the first batch."""
-        recorder = ModuleRecorder(model := self._build_device_model(tracer), self.locator)
+        recorder = ModuleRecorder(model := tracer.transfer_model(self._build_model()), self.locator)
         self._run_step(tracer, model, self.batches[0], recorder.record_forward())
         return recorder.build_record()

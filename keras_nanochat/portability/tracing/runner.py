@@ -61,10 +61,4 @@ def port(
     if not importlib.util.find_spec("torch"):
         raise ImportError("`port` requires torch. Install this package's `torch` extra.")
     with workers.start_worker(os.environ | WORKER_ENVIRONMENT, import_keras=False) as call_function:
-        return call_function(_run_port, function, overrides)
-
-
-def _run_port(*args: Any) -> dict[str, Any]:
-    from keras_nanochat.portability.tracing import worker  # Only the worker process imports torch.
-
-    return worker.run_port(*args)
+        return call_function(f"{__package__}.worker:run_port", function, overrides)

@@ -30,6 +30,7 @@ STATIC_ARGUMENT_FUNCTIONS = frozenset(
 )
 INDEXING_FUNCTIONS = ("__getitem__", "__setitem__", "index_put", "index_put_")
 BRANCH_FUNCTIONS = ("__bool__", "__contains__", "equal", "allclose", "is_nonzero")
+OWN_TENSORS = {"recurse": False, "remove_duplicate": False}  # of a module, under every name
 type Shape = tuple[int, ...]
 
 
@@ -185,19 +186,17 @@ class Tracer(TorchFunctionMode, abc.ABC):
     Attributes:
         steps: The records so far. Calls are added to the last one.
         rounds_matmuls: Whether float32 matmuls have a TPU's default precision.
+        runtime_info: The device's `name`, `platform`, package `versions` and `description`.
     """
 
     rounds_matmuls: bool
+    runtime_info: dict[str, Any]
 
     def __init__(self, locator: Locator) -> None:
         super().__init__()
         self.locator = locator
         self.steps: list[Step] = []
         self._computed_tensors = WeakIdKeyDictionary()  # each one's line, and host reads so far
-
-    @abc.abstractmethod
-    def get_runtime_info(self) -> dict[str, Any]:
-        """Returns the device's `name`, `platform`, package `versions` and `description`."""
 
     @abc.abstractmethod
     def is_on_device(self, tensor: torch.Tensor) -> bool:
@@ -215,14 +214,19 @@ class Tracer(TorchFunctionMode, abc.ABC):
     def finish_step(self, loss: torch.Tensor | None) -> None:
         """Runs the backward pass if there is a loss, and counts the step's compilations."""
 
-    def transfer_model(self, model: torch.nn.Module) -> None:
-        """Moves `model` to the device. As on XLA, each use of a tied weight gets its own copy."""
+    def transfer_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        """Moves `model` to the device. Weights stay tied, since untying would hide other faults."""
+
+        @functools.cache
+        def transfer_weight(weight: torch.Tensor) -> torch.Tensor:
+            return torch.nn.Parameter(self.transfer_tensor(weight.detach()), weight.requires_grad)
+
         for module in model.modules():
-            for name, weight in list(module.named_parameters(recurse=False)):
-                value = self.transfer_tensor(weight.detach())
-                setattr(module, name, torch.nn.Parameter(value, weight.requires_grad))
-            for name, buffer in list(module.named_buffers(recurse=False)):
+            for name, weight in list(module.named_parameters(**OWN_TENSORS)):
+                setattr(module, name, transfer_weight(weight))
+            for name, buffer in list(module.named_buffers(**OWN_TENSORS)):
                 setattr(module, name, self.transfer_tensor(buffer))
+        return model
 
     def begin_step(self, batch: object) -> None:
         """Starts the record of a step on `batch`."""

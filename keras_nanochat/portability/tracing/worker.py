@@ -14,7 +14,7 @@ import torch
 from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.experiments import registry
 from keras_nanochat.portability.tracing.emulated_tracer import EmulatedTracer
-from keras_nanochat.portability.tracing.passes import ContractError, PortRun
+from keras_nanochat.portability.tracing.passes import PortRun
 from keras_nanochat.portability.tracing.tracer import (
     Call,
     Issue,
@@ -27,7 +27,7 @@ from keras_nanochat.portability.tracing.tracer import (
 from keras_nanochat.portability.workers import import_function
 
 NOISE_FACTOR = 4  # times the error that rounding the weights alone causes
-MAX_MESSAGE_LENGTH = 200
+MAX_MESSAGE_LENGTH = 300
 DIVERGENCE_FIX = (
     "Look in this submodule for a matmul that needs float32, a sum in 16 bits, or an index that is "
     "out of range."
@@ -88,7 +88,7 @@ def _load_tracer_class() -> type[Tracer]:
 
 def _summarize_error(error: BaseException) -> str:
     message = textwrap.shorten(str(error).partition("\n")[0], MAX_MESSAGE_LENGTH)
-    return str(error) if isinstance(error, ContractError) else f"{type(error).__name__}: {message}"
+    return f"{type(error).__name__}: {message}"
 
 
 def _format_location(location: Location) -> tuple[str, int]:
@@ -127,7 +127,7 @@ def run_port(function: Callable[[], object] | str, tolerances: dict) -> dict[str
     issues += find_recompilations(steps, len(run.batches), locator.default)
     return {
         "ok": not issues,
-        "runtime": tracer.get_runtime_info(),
+        "runtime": tracer.runtime_info,
         "steps": [{"compilations": x.compilations, "host_reads": x.host_reads} for x in steps],
         "first_divergence": divergence,
         "findings": _build_findings(issues),

@@ -22,15 +22,13 @@ class XlaTracer(Tracer):
 
     def __init__(self, locator: Locator) -> None:
         super().__init__(locator)
-        self.platform = torch_xla.runtime.device_type().lower()
-        self.rounds_matmuls = self.platform == "tpu"
         self._backward_call: tuple[Location, str] | None = locator.default, "backward"
-
-    def get_runtime_info(self) -> dict[str, Any]:
+        platform = torch_xla.runtime.device_type().lower()
+        self.rounds_matmuls = platform == "tpu"
         versions = {name: importlib.metadata.version(name) for name in ("torch", "torch_xla")}
-        description = f"PyTorch/XLA {versions['torch_xla']} on the {self.platform.upper()}"
-        info = {"name": "torch_xla", "platform": self.platform, "versions": versions}
-        return info | {"description": description}
+        description = f"PyTorch/XLA {versions['torch_xla']} on the {platform.upper()}"
+        info = {"name": "torch_xla", "platform": platform, "versions": versions}
+        self.runtime_info = info | {"description": description}
 
     def is_on_device(self, tensor: torch.Tensor) -> bool:
         return tensor.is_xla
