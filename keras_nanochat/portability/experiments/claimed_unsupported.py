@@ -3,7 +3,7 @@
 import numpy as np
 
 from keras_nanochat.portability.experiments.registry import experiment
-from keras_nanochat.portability.experiments.runtimes import Runtime
+from keras_nanochat.portability.experiments.runtimes import NotRun, Runtime
 
 
 @experiment()
@@ -24,7 +24,8 @@ def cuda_kernel(on: Runtime) -> object:
     if on.xla:
         x = x.bfloat16()
         return on.torch.ops.aten._scaled_dot_product_cudnn_attention(x, x, x, None, False)[0]
-    on.require_gpu()
+    if not on.torch.cuda.is_available():
+        raise NotRun("needs a CUDA GPU")
     x = x.bfloat16().cuda()
     return on.import_module("flash_attn_interface").flash_attn_func(x, x, x)
 

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -87,11 +87,9 @@ def lab(name: str | None = None, torch_xla: str | os.PathLike | None = None) -> 
     if xla_python:  # Not concurrent with JAX: only one process at a time can open a TPU.
         runs["torch_xla"] = _run_experiments("torch_xla", os.path.abspath(xla_python), experiments)
     with concurrent.futures.ThreadPoolExecutor() as executor:
-        futures = {
-            runtime: executor.submit(_run_experiments, runtime, sys.executable, experiments)
-            for runtime in ("torch", "jax")
-        }
-        runs = {runtime: future.result() for runtime, future in futures.items()} | runs
+        torch_run = executor.submit(_run_experiments, "torch", sys.executable, experiments)
+        jax_run = _run_experiments("jax", sys.executable, experiments)
+        runs = {"torch": torch_run.result(), "jax": jax_run} | runs
     results = []
     for experiment in experiments:
         observed = {runtime: records[experiment.name] for runtime, (_, records) in runs.items()}
@@ -103,23 +101,18 @@ def lab(name: str | None = None, torch_xla: str | os.PathLike | None = None) -> 
 
 
 def _run_experiments(
-    runtime: str, python: str, experiments: Iterable[Experiment]
+    runtime: str, python: str, experiments: Collection[Experiment]
 ) -> tuple[dict, dict[str, dict]]:
     """Returns the runtime's description and each experiment's record, by name."""
-    batches: list[list[str]] = [[]]  # One subprocess each. The first is shared.
-    for experiment in experiments:
-        if experiment.needs_own_process and runtime == "torch_xla":
-            batches.append([experiment.name])
-        else:
-            batches[0].append(experiment.name)
     observed: dict[str, dict] = {}
-    for names in batches:
-        while remaining_names := [name for name in names if name not in observed]:
-            description, records, last_error_line = _run_worker(runtime, python, remaining_names)
-            observed |= zip(remaining_names, records, strict=False)
-            if len(records) < len(remaining_names):  # An experiment crashed the subprocess.
-                error = f"the process ended: {last_error_line}"
-                observed[remaining_names[len(records)]] = {"error": error, "crashed": True}
+    while remaining := [x for x in experiments if x.name not in observed]:
+        names = [x.name for x in remaining if not (x.needs_own_process and runtime == "torch_xla")]
+        names = names or [remaining[0].name]  # Those that can share a process run first.
+        description, records, last_error_line = _run_worker(runtime, python, names)
+        observed |= zip(names, records, strict=False)
+        if len(records) < len(names):  # An experiment crashed the subprocess.
+            error = f"the process ended: {last_error_line}"
+            observed[names[len(records)]] = {"error": error, "crashed": True}
     return description, observed
 
 

@@ -4,7 +4,6 @@ PyTorch/XLA's interpreter imports this too, and may have nothing but torch, torc
 """
 
 import concurrent.futures
-import contextlib
 import functools
 import importlib.metadata
 import importlib.util
@@ -15,7 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,6 +38,7 @@ class Runtime:
     jax: Any = None  # the module, on JAX only
     xla: Any = None  # the module `torch_xla`, on PyTorch/XLA only
     platform = "cpu"
+    _host_read_count = 0
 
     def __init__(self) -> None:
         import torch
@@ -47,7 +46,7 @@ class Runtime:
         os.environ.update(KERAS_BACKEND="torch", KERAS_TORCH_DEVICE="cpu")
         self.xp: Any = torch  # `torch` or `jax.numpy`, for the API that they share
         self.device: Any = torch.device("cpu")
-        self.tensor_type: Any = torch.Tensor
+        self._track_host_reads(torch.Tensor)
 
     def begin_experiment(self) -> dict[str, Any]:
         """Resets the random generator and returns a new record for the experiment's metadata."""
@@ -85,14 +84,11 @@ class Runtime:
             raise NotRun(f"torch {self.torch.__version__} has no torch.jit.{name}")
         return getattr(self.torch.jit, name)
 
-    def require_gpu(self) -> None:
-        """Raises `NotRun` unless torch has a CUDA device."""
-        if not self.torch.cuda.is_available():
-            raise NotRun("needs a CUDA GPU")
-
     def get_two_devices(self) -> list:
         """Returns two JAX accelerators, or else two virtual CPU devices."""
-        raise NotRun("needs JAX")
+        devices = self.jax.devices() if self.jax.device_count() > 1 else self.jax.devices("cpu")
+        self.record["emulated"] = devices[0].platform == "cpu"
+        return devices[:2]
 
     def start_spmd(self) -> tuple[ModuleType, int]:
         """Enables SPMD, and returns PyTorch/XLA's SPMD module and the device count."""
@@ -134,11 +130,9 @@ class Runtime:
     def iterate_steps(self) -> Iterator[int]:
         """Yields step indices, and records the compilations and host reads after warmup."""
         yield from range(WARMUP_STEPS)
-        with self._count_host_reads() as get_read_count:
-            initial_compilations, initial_reads = self._count_compilations(), get_read_count()
-            yield from range(WARMUP_STEPS, WARMUP_STEPS + COUNTED_STEPS)
-            self.record["compilations"] = self._count_compilations() - initial_compilations
-            self.record["host_reads"] = get_read_count() - initial_reads
+        initial_counts = self._count_events()
+        yield from range(WARMUP_STEPS, WARMUP_STEPS + COUNTED_STEPS)
+        self.record |= {key: n - initial_counts[key] for key, n in self._count_events().items()}
 
     def convert_to_python(self, value: Any) -> Any:
         """Converts the tensors in `value` to Python lists and scalars."""
@@ -152,27 +146,21 @@ class Runtime:
         options._devices = [gloo.create_device(hostname="127.0.0.1")]
         return gloo(store, rank, 2, options)
 
-    def _count_compilations(self) -> int:
+    def _track_host_reads(self, tensor_type: type) -> None:
+        """Counts the calls that convert a tensor to Python scalars, until the process ends."""
+
+        def call_and_count(tensor: Tensor, method: Callable, *args: Any) -> Any:
+            self._host_read_count += 1
+            return method(tensor, *args)
+
+        for name in HOST_READ_METHODS:
+            method = functools.partialmethod(call_and_count, getattr(tensor_type, name))
+            setattr(tensor_type, name, method)
+
+    def _count_events(self) -> dict[str, int]:
         dynamo = sys.modules.get("torch._dynamo")
-        return dynamo.utils.counters["stats"]["unique_graphs"] if dynamo else 0
-
-    @contextlib.contextmanager
-    def _count_host_reads(self) -> Iterator[Callable[[], int]]:
-        """Counts the calls that convert a tensor to Python scalars."""
-        calls: list[str] = []
-
-        def wrap_method(method: Callable) -> Callable:
-            def record_call(*args: Any) -> Any:
-                calls.append(method.__name__)
-                return method(*args)
-
-            return record_call
-
-        methods: dict[str, Any] = {
-            name: wrap_method(getattr(self.tensor_type, name)) for name in HOST_READ_METHODS
-        }
-        with mock.patch.multiple(self.tensor_type, **methods):
-            yield calls.__len__
+        graph_count = dynamo.utils.counters["stats"]["unique_graphs"] if dynamo else 0
+        return {"compilations": graph_count, "host_reads": self._host_read_count}
 
 
 class TorchXla(Runtime):
@@ -219,7 +207,7 @@ class TorchXla(Runtime):
         return self.import_module("torch_xla.distributed.spmd"), device_count
 
     def convert_to_python(self, value: Any) -> Any:
-        host_value = value.cpu() if isinstance(value, self.tensor_type) else value
+        host_value = value.cpu() if self.xp.is_tensor(value) else value
         return super().convert_to_python(host_value)
 
     def _join_process_group(self, store: Any, rank: int) -> Any:
@@ -233,15 +221,10 @@ class TorchXla(Runtime):
         xla_model.set_replication(self.xla.device(), devices)
         return ProcessGroupXla(store, rank, 2, None)
 
-    def _get_metric(self, name: str) -> int:
-        return (self.xla.debug.metrics.metric_data(name) or (0,))[0]
-
-    def _count_compilations(self) -> int:
-        return self._get_metric("CompileTime")
-
-    @contextlib.contextmanager
-    def _count_host_reads(self) -> Iterator[Callable[[], int]]:
-        yield functools.partial(self._get_metric, "TransferFromDeviceTime")
+    def _count_events(self) -> dict[str, int]:
+        names = {"compilations": "CompileTime", "host_reads": "TransferFromDeviceTime"}
+        get_metric = self.xla.debug.metrics.metric_data
+        return {key: (get_metric(name) or (0,))[0] for key, name in names.items()}
 
 
 class Jax(Runtime):
@@ -260,12 +243,7 @@ class Jax(Runtime):
         self.jax = jax
         self.xp = jax.numpy
         self.platform = backends.devices.get_device_info().platform
-        self.tensor_type = type(jax.numpy.zeros(()))
-
-    def get_two_devices(self) -> list:
-        devices = self.jax.devices() if self.jax.device_count() > 1 else self.jax.devices("cpu")
-        self.record["emulated"] = devices[0].platform == "cpu"
-        return devices[:2]
+        self._track_host_reads(type(jax.numpy.zeros(())))
 
     def run_on_two_replicas(self, function: Callable[..., Tensor], values: np.ndarray) -> list:
         """Calls `function(array, axis_name)` on both rows of `values`, one per device."""
@@ -282,11 +260,11 @@ class Jax(Runtime):
     def jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.jax.jit(function)
 
-    def _count_compilations(self) -> int:
+    def _count_events(self) -> dict[str, int]:
         from keras_nanochat.backends.jax import compile_tracker
 
         compile_tracker.register_listener()  # The worker skips the package's `__init__`.
-        return compile_tracker.get_compilation_count()
+        return super()._count_events() | {"compilations": compile_tracker.get_compilation_count()}
 
 
 def run_experiment(experiment: registry.Experiment, runtime: Runtime) -> dict[str, Any]:
