@@ -96,13 +96,14 @@ class Scheduler:
 
     Attributes:
         failed_sequences: Sequences that were removed for non-finite logits. The caller clears it.
+        has_finished_sequence: Whether a sequence left its slot in the last call.
     """
 
     def __init__(self, policy: ShapePolicy) -> None:
         self.policy, self.runner = policy, policy.runner
         self.waiting: collections.deque[SequenceState] = collections.deque()
         self.failed_sequences: list[SequenceState] = []
-        self._has_finished_sequence = False
+        self.has_finished_sequence = False
         self.refresh_weights()
         self.release_cache()
 
@@ -138,7 +139,7 @@ class Scheduler:
         if not self.has_requests:
             return []
         # After an idle period, or after a sequence has finished, a client may send more requests.
-        expects_requests = self._has_finished_sequence or not any(self.slots)
+        expects_requests = self.has_finished_sequence or not any(self.slots)
         self._fill_slots()
         running = [sequence for sequence in self.slots if sequence]
         sequence_count = len(running) + len(self.waiting)
@@ -153,7 +154,7 @@ class Scheduler:
         for index, sequence in enumerate(self.slots):
             if sequence and not sequence.remaining_tokens:
                 self._finish_sequence(index, sequence)
-        self._has_finished_sequence = sum(map(bool, self.slots)) < len(running)
+        self.has_finished_sequence = sum(map(bool, self.slots)) < len(running)
         return tokens
 
     def warm_up(self, shapes: Sequence[CacheShape]) -> Iterator[CacheShape]:

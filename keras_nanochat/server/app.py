@@ -1,10 +1,11 @@
 """The HTTP routes, and the `Host`, `Origin` and API key checks that precede them."""
 
 import asyncio
+import contextlib
 import fnmatch
-import functools
 import ipaddress
 import json
+import mimetypes
 import re
 import secrets
 import threading
@@ -12,43 +13,31 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, JSONResponse, Response
+from fastapi.responses import FileResponse, JSONResponse, Response, StreamingResponse
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from keras_nanochat.config.commands.inference import ServeSettings, is_loopback
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.server.jobs import (
-    ChatJob,
-    CompletionJob,
-    DecodeJob,
-    Event,
-    Payload,
-    ResponseJob,
-)
+from keras_nanochat.server import jobs
+from keras_nanochat.server.jobs import DecodeJob, Event, Payload
 from keras_nanochat.server.schemas import MAX_BODY_BYTES, APIError
-from keras_nanochat.server.worker import Choice, DecodeWorker, EventQueue
+from keras_nanochat.server.worker import DecodeWorker
 
 _HOST_HEADER = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?")
 PAGE_PATHS = re.compile(r"/|/static/[\w.-]+")  # The web chat's files hold no secret.
 JOB_CLASSES: dict[str, type[DecodeJob]] = {
-    "/v1/chat/completions": ChatJob,
-    "/v1/completions": CompletionJob,
-    "/v1/responses": ResponseJob,
+    "/v1/chat/completions": jobs.ChatJob,
+    "/v1/completions": jobs.CompletionJob,
+    "/v1/responses": jobs.ResponseJob,
 }
-STATIC_DIRECTORY = Path(__file__).parent / "static"
-# Python's `mimetypes` reads the Windows registry, where ".js" may be text/plain.
-MEDIA_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+STATIC_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+# Unlike the module's functions, it ignores the Windows registry, where ".js" may be text/plain.
+MEDIA_TYPES = mimetypes.MimeTypes()
 PAGE_HEADERS = {
     "Cache-Control": "no-cache",
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'",
@@ -57,6 +46,7 @@ PAGE_HEADERS = {
 }
 # X-Accel-Buffering keeps a reverse proxy from holding back the events.
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+DROPPED_HEADER = "X-Dropped-Messages"
 MAX_INLINE_BYTES = 2**13  # A larger body is parsed and tokenized outside the event loop.
 
 
@@ -97,12 +87,8 @@ class AccessPolicy:
         if not self._is_allowed_host(host):
             message = f"The Host {host!r:.100} is not allowed. Add its name to --allowed-hosts."
             raise APIError(403, message, code="invalid_host")
-        if origin not in (
-            None,
-            f"http://{host}",
-            f"https://{host}",
-            *self.settings.allowed_origins,
-        ):
+        own_origins = f"http://{host}", f"https://{host}"
+        if origin not in (None, *own_origins, *self.settings.allowed_origins):
             message = f"The Origin {origin!r:.100} is not allowed. Add it to --allowed-origins."
             raise APIError(403, message, code="invalid_origin")
         if self.api_key and not is_page and not _is_equal(key, self.api_key):
@@ -122,21 +108,6 @@ class AccessPolicy:
         return not is_loopback(self.settings.host)
 
 
-class AccessMiddleware:
-    """Applies a policy to every request, before its body is read."""
-
-    def __init__(self, app: ASGIApp, policy: AccessPolicy) -> None:
-        self.app, self.policy = app, policy
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            self.policy.check_request(scope["path"], Headers(scope=scope))
-        except APIError as error:
-            await error.build_response()(scope, receive, send)
-        else:
-            await self.app(scope, receive, send)
-
-
 def _is_equal(key: str, expected: str) -> bool:
     return secrets.compare_digest(key.encode(), expected.encode())
 
@@ -145,14 +116,22 @@ def create_app(
     engine: Engine, worker: DecodeWorker, policy: AccessPolicy, model_name: str
 ) -> FastAPI:
     """Returns the application. The caller starts and stops `worker`."""
-    app = FastAPI(openapi_url=None, redirect_slashes=False)  # Its docs pages would use a CDN.
-    app.add_middleware(AccessMiddleware, policy=policy)
+
+    async def check_access(request: Request) -> None:
+        policy.check_request(request.scope["path"], request.headers)
+
+    # The dependency precedes every route. FastAPI's docs pages would use a CDN.
+    app = FastAPI(dependencies=[Depends(check_access)], openapi_url=None, redirect_slashes=False)
     if origins := policy.settings.allowed_origins:
-        options = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"]}
-        app.add_middleware(CORSMiddleware, allow_origins=origins, **options)  # type: ignore[arg-type]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[DROPPED_HEADER],
+        )
     for error_type in (APIError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_type, _handle_error)
-    static_files = {x.name: x for x in STATIC_DIRECTORY.iterdir() if x.suffix in MEDIA_TYPES}
     model_payload: Payload = {
         "id": model_name,
         "object": "model",
@@ -172,13 +151,27 @@ def create_app(
         check_model(request.model)
         return job_class(request, engine, model_name)
 
-    async def create_response(job_class: type[DecodeJob], request: Request) -> Response:
-        if len(body := await _read_body(request)) <= MAX_INLINE_BYTES:
-            return GenerationResponse(worker, create_job(body, job_class))
-        return GenerationResponse(worker, await run_in_threadpool(create_job, body, job_class))
+    async def create_response(request: Request) -> Response:
+        body, job_class = await _read_body(request), JOB_CLASSES[request.scope["path"]]
+        if len(body) <= MAX_INLINE_BYTES:
+            job = create_job(body, job_class)
+        else:
+            job = await run_in_threadpool(create_job, body, job_class)
+        worker.submit_job(job)
+        # The body has been read, so the next message is a disconnect or the end of the response.
+        # It frees the job's sequences, whether they are streamed or not, and running or waiting.
+        listener = asyncio.ensure_future(request.receive())
+        listener.add_done_callback(lambda _: worker.update_job(job, APIError(400, "Disconnected.")))
+        headers = {DROPPED_HEADER: str(job.dropped_count)}
+        if job.request.stream:
+            headers |= STREAM_HEADERS
+            return StreamingResponse(_stream_events(job), 200, headers, "text/event-stream")
+        async for _ in job.iterate_updates():
+            pass
+        return JSONResponse(job.build_body(), headers=headers)
 
-    for path, job_class in JOB_CLASSES.items():
-        app.add_route(path, functools.partial(create_response, job_class), ["POST"])
+    for path in JOB_CLASSES:
+        app.post(path)(create_response)
 
     @app.get("/v1/models")
     async def list_models() -> Payload:
@@ -191,110 +184,47 @@ def create_app(
 
     @app.get("/health")
     async def get_health() -> Payload:
-        return {"status": "ok", "sequences": len(worker.reserved_indices)}
+        return {"status": "ok", "sequences": len(worker.reservations)}
 
     @app.get("/")
     @app.get("/static/{name}")
     async def get_static_file(name: str = "index.html") -> Response:
-        if not (path := static_files.get(name)):
+        if not (path := STATIC_FILES.get(name)):
             raise HTTPException(404)
-        return FileResponse(path, headers=PAGE_HEADERS, media_type=MEDIA_TYPES[path.suffix])
+        return FileResponse(path, headers=PAGE_HEADERS, media_type=MEDIA_TYPES.guess_type(name)[0])
 
     return app
 
 
-class GenerationResponse(Response):
-    """Sends a completion as JSON or as server-sent events.
-
-    It submits and releases the sequences itself, so a disconnect frees their batch slots whether
-    they are streamed or not, and whether they are running or waiting.
-    """
-
-    def __init__(self, worker: DecodeWorker, job: DecodeJob) -> None:
-        self.worker, self.job, self.choices, self.background = worker, job, job.choices, None
-        self.job_headers = {"X-Dropped-Messages": str(job.dropped_count)}
-        self.events: EventQueue = asyncio.Queue()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.worker.submit_sequences(self.job.sequences, self.events)
-        try:
-            async with asyncio.TaskGroup() as group:
-                send_response = self._send_stream if self.job.request.stream else self._send_body
-                sender = group.create_task(send_response(scope, receive, send))
-                # The request's body has been read, so the next message is the disconnect.
-                listener = asyncio.ensure_future(receive())
-                listener.add_done_callback(lambda _: sender.cancel())
-                sender.add_done_callback(lambda _: listener.cancel())
-        finally:
-            for sequence in self.job.sequences:
-                self.worker.release_sequence(sequence)
-
-    async def _iterate_updates(self) -> AsyncIterator[list[Choice]]:
-        """Yields the choices that each batch of tokens extends. Raises APIError on a failure."""
-        for prompt in self.job.scored_prompts:
-            self.job.prompt_records.append(await self.worker.score_prompt(prompt))
-        if not self.job.max_tokens:
-            yield self.choices
-        first_index = self.job.sequences[0].index
-        while not all(choice.finish_reason for choice in self.choices):
-            if isinstance(event := await self.events.get(), APIError):
-                raise event
-            updated = (self.choices[row - first_index] for row in sorted({x.row for x in event}))
-            choices = [choice for choice in updated if not choice.finish_reason]
-            for token in event:
-                self.choices[token.row - first_index].add_token(token)
-            for choice in choices:
-                if choice.finish_reason:
-                    self.worker.release_sequence(self.job.sequences[choice.index])
-            yield choices
-
-    async def _send_body(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            async for _ in self._iterate_updates():
-                pass
-        except APIError as error:
-            return await error.build_response()(scope, receive, send)
-        await JSONResponse(self.job.build_body(), headers=self.job_headers)(scope, receive, send)
-
-    async def _send_stream(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_events(events: Iterable[Event], is_last: bool = False) -> None:
-            body = "".join(map(_format_event, events)).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": not is_last})
-
-        self.media_type, self.status_code = "text/event-stream", 200
-        self.init_headers(STREAM_HEADERS | self.job_headers)
-        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        await send_events(self.job.build_start_events())
-        try:
-            async for choices in self._iterate_updates():
-                deltas = [choice.pop_delta() for choice in choices]
-                if deltas := [x for x in deltas if x.text or x.tokens or x.finish_reason]:
-                    await send_events(map(self.job.build_delta_event, deltas))
-        except APIError as error:
-            return await send_events(self.job.build_end_events(error), is_last=True)
-        await send_events(self.job.build_end_events(None), is_last=True)
+async def _stream_events(job: DecodeJob) -> AsyncIterator[str]:
+    """Yields the server-sent events of each update as one HTTP chunk."""
+    yield _format_events(job.build_start_events())
+    with contextlib.suppress(APIError):  # It is `job.error`, which the last events report.
+        async for choices in job.iterate_updates():
+            deltas = [choice.pop_delta() for choice in choices]
+            deltas = [delta for delta in deltas if delta.text or delta.finish_reason]
+            yield _format_events(map(job.build_delta_event, deltas))
+    yield _format_events(job.build_end_events(job.error))
 
 
-def _format_event(event: Event) -> str:
-    """Only the Responses API names its events, by their "type"."""
-    if isinstance(event, str):
-        return f"data: {event}\n\n"
-    name_line = f"event: {event['type']}\n" if "type" in event else ""
-    return f"{name_line}data: {json.dumps(event)}\n\n"
+def _format_events(events: Iterable[Event]) -> str:
+    lines = []
+    for event in events:
+        if isinstance(event, dict) and "type" in event:  # Only the Responses API names its events.
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event)}\n\n")
+    return "".join(lines)
 
 
 async def _read_body(request: Request) -> bytes:
     """Stops at the limit. FastAPI's own limit would answer in plain text."""
-    body = bytearray()
-    if int(request.headers.get("content-length", 0)) <= MAX_BODY_BYTES:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                break
-        else:
-            return bytes(body)
-    message = f"The request body exceeds the limit of {MAX_BODY_BYTES:,} bytes."
-    raise APIError(413, message, code="request_too_large")
+    body, declared_length = bytearray(), int(request.headers.get("content-length", 0))
+    async for chunk in request.stream():
+        body += chunk
+        if max(len(body), declared_length) > MAX_BODY_BYTES:
+            message = f"The request body exceeds the limit of {MAX_BODY_BYTES:,} bytes."
+            raise APIError(413, message, code="request_too_large")
+    return bytes(body)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:

@@ -1,11 +1,12 @@
 """The endpoints' jobs: from a validated request to sequences, and from their text to payloads."""
 
+import asyncio
 import codecs
 import itertools
 import sys
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,11 @@ from keras_nanochat.generation.detokenizer import parse_reply
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.logprobs import parse_record
 from keras_nanochat.server import schemas
+from keras_nanochat.server.choices import Choice, Delta
 from keras_nanochat.server.schemas import MAX_CHOICES, MAX_LOGPROB_COUNT, APIError
-from keras_nanochat.server.worker import Choice, Delta
 from keras_nanochat.tokenizer.messages import parse_messages
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 
-RESPONSE_STATUSES = {"stop": "completed", "length": "incomplete", None: "in_progress"}
 UTF8Decoder = codecs.getincrementaldecoder("utf-8")
 type Payload = dict[str, Any]
 type Event = Payload | str  # one server-sent event
@@ -36,6 +36,7 @@ class DecodeJob:
         top_count: How many alternatives to report for each token, or None without `logprobs`.
         scored_prompts: The prompts whose log probabilities are needed in `prompt_records`.
         dropped_count: How many of the oldest messages were dropped.
+        updated: The worker sets it when a choice has changed, or `error` has ended the job.
     """
 
     schema: type[schemas.GenerationRequest]
@@ -52,7 +53,8 @@ class DecodeJob:
         self.top_count: int | None = None
         self.scored_prompts: list[list[int]] = []
         self.prompt_records: list[np.ndarray] = []
-        self._started_indices: set[int] = set()
+        self.updated = asyncio.Event()
+        self.error: APIError | None = None
         try:
             self.prompts = self.parse_request()
             self._check_lengths()
@@ -78,9 +80,20 @@ class DecodeJob:
         """Returns the token ids of the prompts, and updates attributes such as `top_count`."""
         raise NotImplementedError
 
-    def build_choice(self, delta: Delta, is_first: bool) -> Payload:
+    def build_choice(self, delta: Delta) -> Payload:
         """Returns the entries of a choice that are particular to the endpoint."""
         raise NotImplementedError
+
+    async def iterate_updates(self) -> AsyncIterator[list[Choice]]:
+        """After each update, yields the choices that were unfinished before it."""
+        choices = self.choices
+        while choices:
+            await self.updated.wait()
+            self.updated.clear()
+            if self.error:
+                raise self.error
+            updated_choices, choices = choices, [x for x in choices if not x.finish_reason]
+            yield updated_choices
 
     def build_body(self) -> Payload:
         """Returns the response to a request that is not streamed, once its choices are finished."""
@@ -124,9 +137,7 @@ class DecodeJob:
             choice: Payload = {"index": delta.choice_index, "finish_reason": delta.finish_reason}
             if delta.calculator_spans:
                 choice["calculator_spans"] = delta.calculator_spans
-            is_first = delta.choice_index not in self._started_indices
-            choices.append(choice | {"logprobs": None} | self.build_choice(delta, is_first))
-            self._started_indices.add(delta.choice_index)
+            choices.append(choice | {"logprobs": None} | self.build_choice(delta))
         header = {"id": self.id, "created": self.created, "model": self.model_name}
         return header | {"object": self.object_types[self.request.stream], "choices": choices}
 
@@ -174,8 +185,8 @@ class ChatJob(DecodeJob):
         prompt, self.dropped_count = truncate_chat(messages, self.tokenizer, limit, self.max_tokens)
         return [prompt]
 
-    def build_choice(self, delta: Delta, is_first: bool) -> Payload:
-        role = {"role": "assistant"} if is_first else {}
+    def build_choice(self, delta: Delta) -> Payload:
+        role = {"role": "assistant"} if delta.is_first else {}
         key = "delta" if self.request.stream else "message"
         choice: Payload = {key: role | {"content": delta.text}}
         if self.top_count is not None:
@@ -198,7 +209,7 @@ class ResponseJob(ChatJob):
     schema, id_prefix, prompt_param = schemas.ResponseRequest, "resp_", "input"
 
     def parse_request(self) -> list[list[int]]:
-        self._text, self._sequence_numbers = "", itertools.count()
+        self._sequence_numbers = itertools.count()
         self._item_id, request = self.id.replace("resp_", "msg_"), self.request
         system = (
             [{"role": "system", "content": request.instructions}] if request.instructions else []
@@ -206,10 +217,13 @@ class ResponseJob(ChatJob):
         return self.encode_messages(system + request.input, request.max_output_tokens)
 
     def build_body(self) -> Payload:
-        self._text += self.choices[0].pop_delta().text
-        status, usage = RESPONSE_STATUSES[self.choices[0].finish_reason], self.build_usage()
-        is_truncated = status == "incomplete"
-        part = {"type": "output_text", "text": self._text, "annotations": []}
+        (choice,) = self.choices
+        status = "completed" if choice.finish_reason == "stop" else "incomplete"
+        return self._build_response(status, choice.text)
+
+    def _build_response(self, status: str, text: str) -> Payload:
+        usage, is_truncated = self.build_usage(), status == "incomplete"
+        part = {"type": "output_text", "text": text, "annotations": []}
         item = {"id": self._item_id, "type": "message", "role": "assistant", "status": status}
         return {
             "id": self.id,
@@ -232,7 +246,7 @@ class ResponseJob(ChatJob):
         }
 
     def build_start_events(self) -> list[Event]:
-        body: Payload = self.build_body() | {"status": "in_progress", "usage": None}
+        body = self._build_response("in_progress", "") | {"usage": None}
         [item] = body["output"]
         return [
             self._build_event("created", response=body | {"output": []}),
@@ -242,7 +256,6 @@ class ResponseJob(ChatJob):
         ]
 
     def build_delta_event(self, delta: Delta) -> Event:
-        self._text += delta.text
         return self._build_part_event("output_text.delta", delta=delta.text, logprobs=[])
 
     def build_end_events(self, error: APIError | None) -> list[Event]:
@@ -251,17 +264,15 @@ class ResponseJob(ChatJob):
         body = self.build_body()
         [item] = body["output"]
         return [
-            self._build_part_event("output_text.done", text=self._text, logprobs=[]),
+            self._build_part_event("output_text.done", text=self.choices[0].text, logprobs=[]),
             self._build_part_event("content_part.done", part=item["content"][0]),
             self._build_event("output_item.done", item=item, output_index=0),
             self._build_event(body["status"], response=body),
         ]
 
     def _build_event(self, name: str, **fields: object) -> Payload:
-        return {
-            "type": f"response.{name}",
-            "sequence_number": next(self._sequence_numbers),
-        } | fields
+        number = next(self._sequence_numbers)
+        return {"type": f"response.{name}", "sequence_number": number} | fields
 
     def _build_part_event(self, name: str, **fields: object) -> Payload:
         location = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
@@ -287,12 +298,12 @@ class CompletionJob(DecodeJob):
         self.scored_prompts = prompts if request.echo and self.top_count is not None else []
         return prompts
 
-    def build_choice(self, delta: Delta, is_first: bool) -> Payload:
+    def build_choice(self, delta: Delta) -> Payload:
         index, prefix = delta.choice_index // self.request.n, ""
         prompt = self.request.prompt[index]
         if self.request.echo:
             prefix = prompt if isinstance(prompt, str) else self.tokenizer.decode(prompt)
-        choice: Payload = {"text": prefix + delta.text if is_first else delta.text}
+        choice: Payload = {"text": prefix + delta.text if delta.is_first else delta.text}
         if delta.calculator_spans:
             choice["calculator_spans"] = (np.array(delta.calculator_spans) + len(prefix)).tolist()
         if self.top_count is None:
@@ -300,7 +311,7 @@ class CompletionJob(DecodeJob):
         ids = [token.id for token in delta.tokens]
         offsets = [len(prefix) + token.offset for token in delta.tokens]
         entries: list[Logprobs] = self.parse_logprobs(delta)
-        if self.scored_prompts and is_first:  # The first token has no log probability.
+        if self.scored_prompts and delta.is_first:  # The first token has no log probability.
             ids, offsets = self.prompts[index] + ids, self._compute_offsets(index) + offsets
             records = self.prompt_records[index]
             entries = [[], *(parse_record(x, self.top_count) for x in records), *entries]

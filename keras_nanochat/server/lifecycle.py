@@ -20,10 +20,11 @@ from keras_nanochat.generation.engine import Engine
 from keras_nanochat.generation.scheduler import Scheduler
 from keras_nanochat.generation.shape_policy import MAX_CAPACITY, ServingPolicy
 from keras_nanochat.server.app import AccessPolicy, create_app
-from keras_nanochat.server.worker import POLL_SECONDS, DecodeWorker, compute_prompt_records
+from keras_nanochat.server.worker import DecodeWorker, compute_prompt_records
 from keras_nanochat.utils.logging import logger
 
 DEFAULT_BATCH_SIZE = 16
+POLL_SECONDS = 0.05
 SHUTDOWN_TIMEOUT_SECONDS = 3  # for a client that does not read its response
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 KAGGLE_PROXY = "https://kkb-production.jupyter-proxy.kaggle.net"
@@ -41,22 +42,6 @@ def create_listener(host: str, port: int) -> socket.socket:
         raise OSError(f"Cannot listen on {host}:{port}: {error}. Use another {flag}.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
-
-
-class _HTTPServer(uvicorn.Server):
-    """Ends unfinished generations before uvicorn waits for their responses."""
-
-    def __init__(self, config: uvicorn.Config, worker: DecodeWorker) -> None:
-        super().__init__(config)
-        self.worker = worker
-
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self.worker.start_thread()
-        await super().startup(sockets)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self.worker.stop_thread()
-        await super().shutdown(sockets)
 
 
 class Server:
@@ -96,7 +81,7 @@ class Server:
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_TIMEOUT_SECONDS,
         )
-        self._http_server = _HTTPServer(config, self._worker)
+        self._http_server = uvicorn.Server(config)
         self._thread = threading.Thread(
             target=self._http_server.run, args=([listener],), name="http", daemon=True
         )
@@ -105,13 +90,32 @@ class Server:
             if not self._thread.is_alive():
                 raise OSError("The HTTP server failed to start. See the error above.")
             time.sleep(POLL_SECONDS)
+        self._worker.thread.start()
         # A daemon thread must not be in a compiled call at exit.
         atexit.register(self.stop_serving)
         logger.info(f"Ready. Web chat: {self.url}  API: {self.base_url}  Model: {self.model_name}")
 
     def show_chat(self, height: int = 600) -> None:
-        """Displays the web chat in a Colab, Kaggle or local Jupyter notebook."""
-        display_chat(self.url, self.port, self._policy, height)
+        """Displays the web chat in a Colab, Kaggle or local Jupyter notebook.
+
+        The iframe authenticates with the notebook token, and never with the API key. The token is
+        in the URL's fragment, which reaches no proxy and no log.
+        """
+        ipython = sys.modules.get("IPython")
+        if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
+            logger.info(f"This is not a notebook. Open {self.url} in a browser.")
+            return
+        from IPython import display
+
+        path = f"/#key={self._policy.issue_notebook_token()}"
+        if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # first, because Kaggle's image has google.colab
+            _display_secret_url(f"{_get_kaggle_url(self.port)}{path}", self._policy, height)
+        elif "google.colab" in sys.modules:
+            from google.colab import output
+
+            output.serve_kernel_port_as_iframe(self.port, path=path, height=str(height))
+        else:
+            display.display(display.IFrame(html.escape(self.url + path), "100%", height))
 
     def wait_until_stopped(self) -> None:
         """Blocks until the server is stopped."""
@@ -121,6 +125,7 @@ class Server:
     def stop_serving(self) -> None:
         """Ends unfinished requests with an error, and frees the port and the KV cache."""
         atexit.unregister(self.stop_serving)
+        self._worker.stop_thread()  # first, because uvicorn waits for unfinished responses
         self._http_server.should_exit = True
         self._thread.join()
 
@@ -144,28 +149,6 @@ def _create_scheduler(engine: Engine, settings: ServeSettings) -> Scheduler:
     for index, _ in enumerate(scheduler.warm_up(shapes), start=1):
         logger.info(f"Compiled {index} of {len(shapes)}.")
     return scheduler
-
-
-def display_chat(url: str, port: int, policy: AccessPolicy, height: int) -> None:
-    """Displays an iframe that authenticates with the notebook token, and never with the API key.
-
-    The token is in the URL's fragment, which reaches no proxy and no log.
-    """
-    ipython = sys.modules.get("IPython")
-    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
-        logger.info(f"This is not a notebook. Open {url} in a browser.")
-        return
-    from IPython import display
-
-    path = f"/#key={policy.issue_notebook_token()}"
-    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:  # first, because Kaggle's image has google.colab
-        _display_secret_url(f"{_get_kaggle_url(port)}{path}", policy, height)
-    elif "google.colab" in sys.modules:
-        from google.colab import output
-
-        output.serve_kernel_port_as_iframe(port, path=path, height=str(height))
-    else:
-        display.display(display.IFrame(html.escape(url + path), width="100%", height=height))
 
 
 def _get_kaggle_url(port: int) -> str:

@@ -451,7 +451,7 @@ def test_full_queue_gives_429_and_disconnects_free_the_slots(
             connection.close()
         wait_until(lambda: http.get("/health").json()["sequences"] == 0)
         semaphore.release(2)  # far fewer than the requests need
-        wait_until(lambda: not scheduler.has_requests and not server._worker._subscriptions)
+        wait_until(lambda: not scheduler.has_requests and not server._worker.reservations)
     assert "4164" in stream_reply(client, QUESTION, temperature=0)
 
 
@@ -476,7 +476,7 @@ def check_failure_is_isolated(lm, server, client, prompt_length, monkeypatch):
     with concurrent.futures.ThreadPoolExecutor() as pool, throttle_decoding(server, monkeypatch):
         for prompt in ([65, 66], [7] * prompt_length, [65, 66], [65, 66]):
             futures.append(pool.submit(client.completions.create, prompt=prompt, **options))
-            wait_until(lambda: len(server._worker.reserved_indices) == len(futures))
+            wait_until(lambda: len(server._worker.reservations) == len(futures))
     with pytest.raises(openai.InternalServerError, match="not finite"):
         client.completions.create(model=MODEL, prompt=[7, 65], echo=True, logprobs=0, max_tokens=0)
     embeddings.assign(original)
@@ -516,6 +516,12 @@ def test_api_key_cors_and_shutdown(lm, server):
             headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
             response = http.options("/v1/completions", headers=headers)
             assert response.headers["access-control-allow-origin"] == origin
+            for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses"):
+                response = http.post(path, headers={"Origin": origin})
+                assert response.status_code == 401
+                assert response.headers["access-control-expose-headers"] == "X-Dropped-Messages"
+            assert http.get("/health").status_code == 401
+            assert http.get("/static/app.js").headers["content-type"].startswith("text/javascript")
             assert http.get("/").status_code == 200
             assert http.get("/", headers={"Host": "other.example"}).status_code == 403
         with create_client(other, "secret") as client:

@@ -13,8 +13,8 @@ pytest.importorskip("fastapi")
 from starlette.datastructures import Headers
 
 from keras_nanochat.server.app import AccessPolicy
+from keras_nanochat.server.choices import Choice
 from keras_nanochat.server.schemas import APIError
-from keras_nanochat.server.worker import Choice
 
 pytestmark = pytest.mark.one_backend
 PUBLIC = {"host": "0.0.0.0", "api_key": "secret"}
