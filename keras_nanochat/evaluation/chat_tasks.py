@@ -67,12 +67,6 @@ def run_program(program: str) -> bool:
     return process.returncode == SUCCESS_EXIT_STATUS
 
 
-def check_execution_support() -> None:
-    """Raises OSError on a system where `run_program` fails for every program."""
-    if not run_program("import math"):
-        raise OSError("HumanEval cannot start Python with resource limits. Omit it, or use Linux.")
-
-
 def grade_gsm8k(problem: Mapping[str, Any], reply: str) -> bool:
     """Returns whether `reply` and the reference answer have the same number after `####`."""
     return gsm8k.match_answers(reply, problem["answer"])
@@ -124,13 +118,13 @@ class ChatTasks:
     def __init__(
         self, limits: Mapping[str, int], data: str | os.PathLike | None, allow_code_execution: bool
     ) -> None:
-        if "humaneval" in limits:
-            if not allow_code_execution:
-                raise ValueError(
-                    "HumanEval executes generated code with your permissions and network access. "
-                    "Pass --allow-code-execution to accept that, or omit the task."
-                )
-            check_execution_support()
+        if "humaneval" in limits and not allow_code_execution:
+            raise ValueError(
+                "HumanEval executes generated code with your permissions and network access. "
+                "Pass --allow-code-execution to accept that, or omit the task."
+            )
+        if "humaneval" in limits and not run_program("import math"):
+            raise OSError("HumanEval cannot run Python with resource limits. Omit it or use Linux.")
         self.tasks = {name: load_task(name, "test", data, limit) for name, limit in limits.items()}
         files = [tuple(find_task_files(name, "test", data)) for name in limits] if data else []
         if len(set(files)) < len(files):

@@ -97,6 +97,11 @@ def _read_examples(path: Path, task_type: str) -> list[dict[str, Any]]:
     for location, example in read_records(path):
         if not isinstance(example, dict) or fields - example.keys():
             raise ValueError(f"{location}, needs the fields {sorted(fields)}. Fix or remove it.")
+        if "gold" in fields:
+            options = example["choices" if task_type == "multiple_choice" else "context_options"]
+            if type(gold := example["gold"]) is not int or not 0 <= gold < len(options):
+                message = f"has {gold=}, which must be an integer from 0 to {len(options) - 1}."
+                raise ValueError(f"{location}, {message}")
         examples.append(example)
     if not examples:
         raise ValueError(f"{path} is empty. Unpack the bundle again.")
@@ -165,25 +170,10 @@ def score_task_examples(
                 yield requests, scores, best_index == example["gold"]
 
 
-def _check_gold_indices(task: CoreTask) -> None:
-    """Raises `ValueError` if an example's `gold` selects no option, so that it cannot be passed."""
-    if task.task_type == "language_modeling":
-        return
-    for example in task.examples:
-        options = example["choices" if task.task_type == "multiple_choice" else "context_options"]
-        if type(gold := example["gold"]) is not int or not 0 <= gold < len(options):
-            raise ValueError(
-                f"An example of the CORE task {task.label} has {gold=} for the options "
-                f"{options!r:.100}. `gold` must be an integer from 0 to {len(options) - 1}."
-            )
-
-
 def evaluate_core(
     lm: CausalLM, tasks: Sequence[CoreTask], max_examples: int = -1, dtype: str | None = None
 ) -> Iterator[tuple[str, results.EvaluationResult]]:
     """Yields each task's result as `core/LABEL`, and then their centered mean as `core`."""
-    for task in tasks:
-        _check_gold_indices(task)
     task_results = []
     for task in tasks:
         outcomes = [outcome for *_, outcome in score_task_examples(lm, task, max_examples, dtype)]

@@ -142,10 +142,7 @@ class NanochatHarnessLM(TemplateLM):
         disable_tqdm: bool = False,
         **kwargs: object,
     ) -> list[tuple[float, bool]]:
-        results = self._score_pairs([request[1:] for request in requests], disable_tqdm)
-        for (texts, _, _), result in zip(requests, results, strict=True):
-            self.cache_hook.add_partial("loglikelihood", texts, result)
-        return results
+        return self._score_pairs([request[1:] for request in requests], disable_tqdm)
 
     def loglikelihood_rolling(
         self, requests: list[Instance], disable_tqdm: bool = False
@@ -159,10 +156,7 @@ class NanochatHarnessLM(TemplateLM):
             )
             windows.append(list(map(harness_utils.make_disjoint_window, pairs)))
         scores = iter(self._score_pairs(list(itertools.chain(*windows)), disable_tqdm))
-        totals = [float(sum(next(scores)[0] for _ in pairs)) for pairs in windows]
-        for request, total in zip(requests, totals, strict=True):
-            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
-        return totals
+        return [float(sum(next(scores)[0] for _ in pairs)) for pairs in windows]
 
     def _score_pairs(
         self, pairs: Sequence[TokenPair], disable_tqdm: bool

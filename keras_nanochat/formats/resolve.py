@@ -32,15 +32,24 @@ type FetchFile = Callable[[Path], Path]  # downloads a weight file, if it is rem
 def resolve_preset(preset: str | os.PathLike, step: int | None = None) -> PresetSource:
     """Returns the reader for a built-in name, a path or a remote handle."""
     name = os.fspath(preset)
-    return _create_reader(name, *_locate_preset(name), step)
+    source = _create_reader(name, *_locate_preset(name), step)
+    if step not in (None, stored_step := getattr(source, "step", None)):
+        contents = "one model" if stored_step is None else f"the checkpoint of step {stored_step}"
+        raise ValueError(f"{step=} is not in {name}, which loads only {contents}. Omit step.")
+    return source
 
 
 def resolve_tokenizer(preset: str | os.PathLike) -> keras_preset.StoredTokenizer:
     """Reads a tokenizer that was saved without a model, or that of `resolve_preset(preset)`."""
     name = os.fspath(preset)
     path, fetch = _locate_preset(name)
-    if read_tokenizer := _find_tokenizer_reader(path):
-        return read_tokenizer()
+    if (path / "assets" / "tokenizer").is_dir():
+        return keras_preset.read_tokenizer(path)
+    for candidate in (path, path / "tokenizer.pkl", path / "tokenizer" / "tokenizer.pkl"):
+        if candidate.suffix == ".pkl" and candidate.is_file():
+            return upstream.read_tokenizer(candidate)
+    if (path / "tokenizer_config.json").is_file():
+        return transformers_layout.read_tokenizer(path / "tokenizer.json")
     return _create_reader(name, path, fetch, None).read_tokenizer()
 
 
@@ -97,17 +106,6 @@ def _find_config_directory(path: Path) -> Path | None:
     )
 
 
-def _find_tokenizer_reader(path: Path) -> Callable[[], keras_preset.StoredTokenizer] | None:
-    if (path / "assets" / "tokenizer").is_dir():
-        return lambda: keras_preset.read_tokenizer(path)
-    for candidate in (path, path / "tokenizer.pkl", path / "tokenizer" / "tokenizer.pkl"):
-        if candidate.suffix == ".pkl" and candidate.is_file():
-            return lambda: upstream.read_tokenizer(candidate)
-    if (path / "tokenizer_config.json").is_file():
-        return lambda: transformers_layout.read_tokenizer(path / "tokenizer.json")
-    return None
-
-
 def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) -> PresetSource:
     is_remote = "://" in name
     match = upstream.STEP_FILE_PATTERN.fullmatch(path.name)
@@ -117,7 +115,7 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
     if not saved and name not in BUILT_IN_PRESETS:
         found = run_checkpoint.find_run_model(path)
         if isinstance(found, RunCheckpoint):
-            return RunCheckpoint(found.directory, fetch).select_step(step)
+            return RunCheckpoint(found.directory, fetch)
         saved = found
     runs = upstream.find_checkpoint_directories(path)
     # A fork may publish its own transformers port beside the checkpoints.
@@ -127,8 +125,6 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
     if not saved and is_remote:
         directories = sorted(filter(None, map(_find_config_directory, path.iterdir())))
         saved = _select_directory(name, path, directories) if directories else None
-    if step is not None and (saved or name in BUILT_IN_PRESETS):
-        raise ValueError(f"{step=} requires an upstream checkpoint, and {name} is not one.")
     if saved and transformers_layout.is_transformers_checkpoint(saved):
         return TransformersCheckpoint(saved, fetch)
     if saved:
@@ -136,7 +132,15 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
     if name in BUILT_IN_PRESETS:
         path = keras_preset.BUILT_IN_DIRECTORY / name
         return SavedPreset(path) if (path / "config.json").exists() else UntrainedPreset(name)
-    raise ValueError(_describe_missing_model(name, path))
+    if path.exists():
+        raise ValueError(
+            f"{name} contains no model: expected config.json, model/config.json or upstream's "
+            "model_STEP.pt. Load a .keras file with `keras.saving.load_model`, and a path with "
+            "only a tokenizer with `NanochatTokenizer.from_preset`."
+        )
+    message = f"Unknown preset {name!r}: not a directory or one of {', '.join(BUILT_IN_PRESETS)}."
+    matches = difflib.get_close_matches(name, BUILT_IN_PRESETS, n=1)
+    raise ValueError(f"{message} Did you mean {matches[0]!r}?" if matches else message)
 
 
 def _has_supported_config(directory: Path) -> bool:
@@ -158,16 +162,3 @@ def _select_directory(name: str, root: Path, directories: list[Path]) -> Path:
     handle = handles.pop(selected[0])
     logger.info(f"Loading {handle}. For another stage, pass {' or '.join(handles.values())}.")
     return selected[0]
-
-
-def _describe_missing_model(name: str, path: Path) -> str:
-    if _find_tokenizer_reader(path):
-        return f"{name} contains no model, only a tokenizer. Use `NanochatTokenizer.from_preset`."
-    if path.exists():
-        return (
-            f"{name} contains no model: expected config.json, model/config.json or upstream's "
-            "model_STEP.pt. Load a .keras file with `keras.saving.load_model`."
-        )
-    message = f"Unknown preset {name!r}: not a directory or one of {', '.join(BUILT_IN_PRESETS)}."
-    matches = difflib.get_close_matches(name, BUILT_IN_PRESETS, n=1)
-    return f"{message} Did you mean {matches[0]!r}?" if matches else message

@@ -4,7 +4,6 @@ import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -37,15 +36,6 @@ class RunCheckpoint:
         self.registered_name = self._model.get("backbone", "keras_nanochat>NanochatBackbone")
         self.origin = self._model.get("origin", {})
         self.config = self.settings.get(layout.SUBCLASS_ARGUMENTS_KEY, {})
-
-    def select_step(self, step: int | None) -> Self:
-        """Returns this checkpoint, and raises `ValueError` if `step` asks for another."""
-        if step not in (None, self.step):
-            raise ValueError(
-                f"{step=} is not in {self.directory.parent}, which loads only the latest "
-                f"checkpoint, of step {self.step}. Leave step unset."
-            )
-        return self
 
     def read_architecture(self) -> Architecture:
         with layout.wrap_checkpoint_errors(self.directory, layout.MARKER_FILE):

@@ -224,10 +224,7 @@ def read_tokenizer(path: Path) -> StoredTokenizer:
             raise ValueError("it changes or splits the text differently")
         special_ids = {token["content"]: token["id"] for token in stored["added_tokens"]}
         ranks = {k: v for k, v in stored["model"]["vocab"].items() if k not in special_ids}
-        tokens, names = (sorted(ids, key=ids.__getitem__) for ids in (ranks, special_ids))
-        token_ids = [*map(ranks.get, tokens), *map(special_ids.get, names)]
-        if token_ids != list(range(len(token_ids))):
-            raise ValueError("its ids are not contiguous, with the special tokens last")
+        tokens, names = upstream.sort_tokens(ranks, special_ids)
         # A merge is a pair, or in older files one string with a space.
         merged_ids = [ranks["".join(merge).replace(" ", "")] for merge in stored["model"]["merges"]]
         if merged_ids != sorted(merged_ids):
@@ -260,8 +257,8 @@ class TransformersCheckpoint:
 
     def __init__(self, directory: Path, fetch: Callable[[Path], Path]) -> None:
         self.directory, self.fetch_file = directory, fetch
-        self.config = keras_preset.read_json(directory / "config.json")
-        if (version := self.config.get(VERSION_KEY, 0)) > EXPORT_VERSION:
+        self._config = keras_preset.read_json(directory / "config.json")
+        if (version := self._config.get(VERSION_KEY, 0)) > EXPORT_VERSION:
             raise ValueError(
                 f"{directory} is an export of format {version}. Upgrade keras_nanochat."
             )
@@ -279,16 +276,13 @@ class TransformersCheckpoint:
 
     def read_architecture(self) -> Architecture:
         try:
-            return parse_config(self.config)
+            return parse_config(self._config)
         except (ValueError, LookupError, TypeError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(
-                f"{self.directory / 'config.json'} is unsupported: {reason}."
-            ) from None
+            raise ValueError(f"{self.directory}/config.json is unsupported: {error!r}.") from None
 
     def match_weights(self, architecture: Architecture) -> WeightMappings:
-        """Returns the weight mappings of `architecture`, which must match the stored keys."""
-        mappings = build_weight_mappings(architecture)
+        """Returns the mappings of all stored weights, of which `architecture` may omit some."""
+        mappings = build_weight_mappings(self.read_architecture())
         upstream.check_stored_keys(mappings, self.weight_files.keys(), self.directory)
         return mappings
 
@@ -302,7 +296,7 @@ class TransformersCheckpoint:
         padded_shape = tuple(shape[::-1] if mapping.transposed else shape) or (1,)
         expected_shape = padded_shape
         if mapping.key.endswith(VOCABULARY_KEY_SUFFIXES):
-            expected_shape = (min(self.config["vocab_size"], padded_shape[0]), *padded_shape[1:])
+            expected_shape = (min(self._config["vocab_size"], padded_shape[0]), *padded_shape[1:])
         if array.shape != expected_shape:
             raise ValueError(
                 f"{mapping.key} in {self.directory} has shape {array.shape}, but config.json "
@@ -315,15 +309,15 @@ class TransformersCheckpoint:
     def read_tokenizer(self) -> StoredTokenizer:
         """`resize_token_embeddings` may have added more ids to the model than to the tokenizer."""
         tokenizer = read_tokenizer(self.directory / "tokenizer.json")
-        return tokenizer.pad_vocabulary(self.config["vocab_size"])
+        return tokenizer.pad_vocabulary(self._config["vocab_size"])
 
     def read_recipe(self) -> Recipe:
-        return Recipe(**self.config.get("recipe", {}) if VERSION_KEY in self.config else {})
+        return Recipe(**self._config.get("recipe", {}) if VERSION_KEY in self._config else {})
 
     def is_chat_model(self) -> bool:
         """transformers' own checkpoints do not record it, so a chat template is the evidence."""
-        if "is_chat_model" in self.config:
-            return self.config["is_chat_model"]
+        if "is_chat_model" in self._config:
+            return self._config["is_chat_model"]
         path = self.directory / "tokenizer_config.json"
         has_inline_template = path.exists() and "chat_template" in keras_preset.read_json(path)
         return has_inline_template or (self.directory / TEMPLATE_FILE).exists()

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_nanochat.config.architecture import WINDOW_TILE, Architecture
 from keras_nanochat.config.recipe import Recipe
-from keras_nanochat.formats.keras_preset import StoredTokenizer
+from keras_nanochat.formats.keras_preset import StoredTokenizer, read_json, wrap_read_errors
 from keras_nanochat.utils.integers import round_up
 
 # The required keys of upstream's `model_config`, and their `Architecture` fields.
@@ -53,18 +53,20 @@ class _Unpickler(pickle.Unpickler):
         return _Encoding
 
 
+def sort_tokens(ranks: dict, special_ids: dict) -> tuple[list, list]:
+    """Returns the keys of the ordinary and of the special tokens, each in id order."""
+    token_ids = sorted(ranks.values()) + sorted(special_ids.values())
+    if token_ids != list(range(len(token_ids))):
+        raise ValueError("its ids are not contiguous, with the special tokens last")
+    return sorted(ranks, key=ranks.__getitem__), sorted(special_ids, key=special_ids.__getitem__)
+
+
 def read_tokenizer(path: Path) -> StoredTokenizer:
     """Reads a pickled tiktoken encoding."""
     with path.open("rb") as file:
         try:
             state = _Unpickler(file).load().state
-            ranks, special_ids = state["mergeable_ranks"], state["special_tokens"]
-            token_ids = sorted([*ranks.values(), *special_ids.values()])
-            if token_ids != list(range(len(token_ids))):
-                raise ValueError("its token ids are not contiguous")
-            if min(special_ids.values()) < len(ranks):
-                raise ValueError("its special tokens do not have the highest ids")
-            tokens, names = (sorted(ids, key=ids.get) for ids in (ranks, special_ids))
+            tokens, names = sort_tokens(state["mergeable_ranks"], state["special_tokens"])
             config = {"split_pattern": state["pat_str"], "special_token_names": names}
             return StoredTokenizer(config | {"vocabulary": tokens}, path)
         except Exception as error:  # A corrupt pickle can raise almost any exception.
@@ -188,7 +190,7 @@ class UpstreamCheckpoint:
     def __init__(self, directory: Path, step: int | None, fetch: Callable[[Path], Path]) -> None:
         self.directory, self.fetch_file = directory, fetch
         suffixes = find_steps(directory)
-        step = max(suffixes) if step is None else step
+        self.step = step = max(suffixes) if step is None else step
         if step not in suffixes:
             raise ValueError(f"{directory} has no step {step}. Its steps are {sorted(suffixes)}.")
         self.metadata_path = directory / f"meta_{suffixes[step]}.json"
@@ -197,13 +199,10 @@ class UpstreamCheckpoint:
     @functools.cached_property
     def metadata(self) -> dict[str, Any]:
         """The contents of `metadata_path`."""
-        try:
+        with wrap_read_errors(self.metadata_path):
             metadata = json.loads(self.metadata_path.read_bytes())
             for key in CONFIG_FIELDS:
                 metadata["model_config"][key]
-        except (OSError, ValueError, LookupError, TypeError) as error:
-            message = f"{self.metadata_path} is missing or is not upstream's metadata ({error!r})."
-            raise ValueError(f"{message} Copy it again, or pass another `step`.") from None
         return metadata
 
     @functools.cached_property
@@ -222,14 +221,12 @@ class UpstreamCheckpoint:
     def read_architecture(self) -> Architecture:
         shapes = {key: tuple(tensor.shape) for key, tensor in self.state_dict.items()}
         architecture = infer_architecture(self.metadata["model_config"], shapes)
-        self.match_weights(architecture)
+        check_stored_keys(build_weight_mappings(architecture), shapes.keys(), self.model_path)
         return architecture
 
     def match_weights(self, architecture: Architecture) -> WeightMappings:
-        """Returns the weight mappings of `architecture`, which must match the stored keys."""
-        mappings = build_weight_mappings(architecture)
-        check_stored_keys(mappings, self.state_dict.keys(), self.model_path)
-        return mappings
+        """Returns the mappings of all stored weights, of which `architecture` may omit some."""
+        return build_weight_mappings(self.read_architecture())
 
     def read_weight(
         self, mappings: WeightMappings, path: str, shape: tuple[int, ...]
@@ -252,23 +249,19 @@ class UpstreamCheckpoint:
         parent = self.directory.resolve().parent
         directories = [self.directory, self.directory / "tokenizer", cache / "tokenizer"]
         if (experiment_path := cache / "meta.json").is_file():  # of the branch experiment_refactor
-            dataset = json.loads(experiment_path.read_bytes()).get("dataset", "climbmix")
+            dataset = read_json(experiment_path).get("dataset", "climbmix")
             directories.append(cache.parent.parent / "datasets" / dataset / "tokenizer")
         for directory in (*directories, parent / "tokenizer", parent):
-            if (directory / "tokenizer.pkl").is_file():
-                tokenizer = read_tokenizer(directory / "tokenizer.pkl")
-                return self._name_padding_ids(tokenizer)
+            if (path := directory / "tokenizer.pkl").is_file():
+                tokenizer, size = read_tokenizer(path), self.metadata["model_config"]["vocab_size"]
+                count = sum(len(tokenizer.config[k]) for k in ("vocabulary", "special_token_names"))
+                # The model's `vocab_size` may include the padding of its embedding tables.
+                is_padded = size == round_up(count, Architecture.vocabulary_multiple)
+                return tokenizer.pad_vocabulary(size) if is_padded else tokenizer
         raise FileNotFoundError(
             f"There is no tokenizer.pkl in {self.directory} or {cache / 'tokenizer'}. "
             "Copy it there, or pass `preprocessor=None` to use token ids."
         )
-
-    def _name_padding_ids(self, tokenizer: StoredTokenizer) -> StoredTokenizer:
-        """Adds unused special tokens if the model's `vocab_size` includes its tables' padding."""
-        config, size = tokenizer.config, self.metadata["model_config"]["vocab_size"]
-        token_count = len(config["vocabulary"]) + len(config["special_token_names"])
-        is_padded = size == round_up(token_count, Architecture.vocabulary_multiple)
-        return tokenizer.pad_vocabulary(size) if is_padded else tokenizer
 
     def is_chat_model(self) -> bool:
         """Only upstream's pretraining writes to these directories and has a `depth` flag."""

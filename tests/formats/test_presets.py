@@ -194,6 +194,25 @@ def test_step_defaults_to_latest(flat_checkpoint):
     assert float(kn.from_preset(flat_checkpoint, step=400).backbone.entry.smear_lambda) != 7
     with pytest.raises(ValueError, match=r"no step 5. Its steps are \[400, 1000\]"):
         kn.from_preset(flat_checkpoint, step=5)
+    with pytest.raises(ValueError, match="only the checkpoint of step 400"):
+        kn.from_preset(flat_checkpoint / "model_000400.pt", step=1000)
+    with pytest.raises(ValueError, match=r"step=400 is not in nanochat_demo"):
+        kn.from_preset("nanochat_demo", step=400)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize(
+    "preset", [UPSTREAM_CHECKPOINT, REFERENCE_DIRECTORY / "release_0.3.0" / "transformers"]
+)
+def test_override_that_removes_weights_loads_the_others(preset, capsys):
+    expected = {w.path: to_numpy(w) for w in kn.NanochatBackbone.from_preset(preset).weights}
+    backbone = kn.NanochatBackbone.from_preset(
+        preset, use_smear=False, num_layers=1, value_gate_channels=0
+    )
+    assert "trained parameters unused" in capsys.readouterr().err
+    assert 0 < len(backbone.weights) < len(expected)
+    for weight in backbone.weights:
+        np.testing.assert_array_equal(to_numpy(weight), expected[weight.path])
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,7 @@ def test_killed_run_loads_from_its_own_scratch_directory_only(corpus, tmp_path):
     expected = kn.from_preset(run)
     shutil.rmtree(run / "model")
     assert_same_weights(kn.from_preset(run), expected)
-    with pytest.raises(ValueError, match="only the latest checkpoint, of step 2"):
+    with pytest.raises(ValueError, match="only the checkpoint of step 2"):
         kn.from_preset(run, step=1)
     (scratch / "step_00000002" / "files" / "metrics.jsonl").write_text("another run\n")
     with pytest.raises(ValueError, match="has not saved a checkpoint yet"):

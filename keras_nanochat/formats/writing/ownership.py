@@ -125,11 +125,6 @@ def find_own_files(path: Path) -> set[Path]:
     return paths
 
 
-def find_preset_files(directory: Path) -> set[Path]:
-    """Returns the files that any `save_to_preset` of this package wrote to `directory`."""
-    return {path for name in PRESET_FILES for path in find_own_files(directory / name)}
-
-
 def compute_file_hash(path: Path) -> str:
     """Returns the SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:

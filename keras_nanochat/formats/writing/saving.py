@@ -82,7 +82,8 @@ def _save_for_inference() -> Iterator[None]:
 def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
     """Yields a directory for keras-hub's `save_to_preset`, whose files move to `preset_dir`."""
     directory = ownership.resolve_output_path(preset_dir)
-    own_paths, superseded_paths = ownership.find_preset_files(directory), set[Path]()
+    groups = {name: ownership.find_own_files(directory / name) for name in ownership.PRESET_FILES}
+    own_paths, superseded_paths = set[Path]().union(*groups.values()), set[Path]()
     with ownership.stage_files(directory, own_paths, superseded_paths) as staging_directory:
         with _save_for_inference():
             yield staging_directory
@@ -90,7 +91,7 @@ def stage_preset(preset_dir: str | os.PathLike) -> Iterator[Path]:
             # Weights with different sharding would be loaded instead of the new ones.
             weight_paths = [directory / f"model.weights.{suffix}" for suffix in ("h5", "json")]
             ownership.check_replaceable(weight_paths, own_paths)
-            superseded_paths |= ownership.find_own_files(directory / "config.json")
+            superseded_paths |= groups["config.json"]
 
 
 def _stage_file(path: Path, overwrite: bool | None) -> contextlib.AbstractContextManager[Path]:
