@@ -246,7 +246,7 @@ class ResponseJob(ChatJob):
         }
 
     def build_start_events(self) -> list[Event]:
-        body = self._build_response("in_progress", "") | {"usage": None}
+        body: Payload = self._build_response("in_progress", "") | {"usage": None}
         [item] = body["output"]
         return [
             self._build_event("created", response=body | {"output": []}),
