@@ -140,7 +140,7 @@ def simulate_gpu(gpu: GpuSpec, count: int = 1) -> Iterator[None]:
     """Makes the package plan and trace as on `count` of `gpu`. First-use checks are skipped."""
     from keras_nanochat.backends import common
     from keras_nanochat.backends.jax import attention, devices
-    from keras_nanochat.model.extensions import low_precision, quantization
+    from keras_nanochat.model.extensions import low_precision
 
     dtypes = common.get_gpu_dtypes("{}.{}".format(*gpu.capability))
     info = common.DeviceInfo("gpu", gpu.name, count, int(POOL_FRACTION * gpu.memory_bytes), *dtypes)
@@ -148,7 +148,6 @@ def simulate_gpu(gpu: GpuSpec, count: int = 1) -> Iterator[None]:
         mock.patch.object(devices, "get_device_info", lambda: info),
         mock.patch.object(attention, "_compute_cudnn_attention", compute_opaque_attention),
         mock.patch.object(low_precision, "verify_matmuls"),
-        mock.patch.object(quantization, "verify_fused_kernel_cast"),
         devices.override_platform("gpu"),
     ):
         yield

@@ -66,13 +66,12 @@ def use_fake_gpu(
     import keras
 
     from keras_nanochat.backends import common
-    from keras_nanochat.backends.torch import attention, devices
+    from keras_nanochat.backends.torch import devices
 
     dtypes = common.get_gpu_dtypes("{}.{}".format(*gpu.capability))
     info = common.DeviceInfo("gpu", gpu.name, 1, int(gpu.memory_bytes), *dtypes, can_compile=False)
     with (
         mock.patch.object(devices, "get_device_info", lambda: info),
-        mock.patch.object(attention, "_verify_flash_attention"),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device: gpu.capability),
         FakeTensorMode(allow_non_fake_inputs=True),
         keras.device(device),

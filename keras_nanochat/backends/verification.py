@@ -25,15 +25,10 @@ def compute_relative_error(actual: Any, expected: Any) -> float:
 
 
 def check_against_reference(
-    name: str,
-    actual: Any,
-    expected: Any,
-    *,
-    fix: str = "Use KERAS_BACKEND=jax or another release of torch",
-    tolerance: float = MAX_RELATIVE_ERROR,
+    name: str, actual: Any, expected: Any, fix: str = "Use KERAS_BACKEND=jax or another torch"
 ) -> None:
-    """Raises RuntimeError, which suggests `fix`, if the relative error exceeds `tolerance`."""
-    if not (error := compute_relative_error(actual, expected)) <= tolerance:
+    """Raises RuntimeError, which suggests `fix`, if the relative error is too large."""
+    if not (error := compute_relative_error(actual, expected)) <= MAX_RELATIVE_ERROR:
         raise RuntimeError(
             f"{name} differs from the reference path by {error:.2g} of its norm on this device. "
             f"{fix}, and report this with the output of `keras-nanochat doctor`."

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import build_tiny_lm, generate_token_ids, jax_only
+from helpers import generate_token_ids, jax_only
 from keras import Variable, ops
 from keras.layers import Dense
 
@@ -9,7 +9,6 @@ from keras_nanochat import backends
 from keras_nanochat.backends.common import call_directly
 from keras_nanochat.backends.verification import MAX_RELATIVE_ERROR, compute_relative_error
 from keras_nanochat.config.execution import ExecutionPlan
-from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.model.extensions import quantization
 from keras_nanochat.model.extensions.low_precision import PASSES, verify_matmuls
 from keras_nanochat.model.ops import compute_float32_kernel
@@ -95,22 +94,3 @@ def test_int8_decoding_in_bfloat16_quantizes_no_input_on_an_accelerator(
     expected = ops.cast(inputs, "float32") @ compute_float32_kernel(dense)
     assert outputs.dtype == dtype
     assert compute_relative_error(outputs, expected) < (0.01 if quantizes_inputs else 0.003)
-
-
-@jax_only
-def test_int8_weights_with_bfloat16_inputs_are_checked_on_first_use(monkeypatch):
-    lm = build_tiny_lm(num_layers=1)
-    lm.quantize("int8")
-    runner = get_model_runner(lm, "bfloat16")
-    apply_kernel = quantization._apply_int8_kernel
-    quantization.verify_fused_kernel_cast.cache_clear()
-    with backends.devices.override_platform("gpu"):
-        with monkeypatch.context() as patch:
-            patch.setattr(
-                quantization, "_apply_int8_kernel", lambda x, k: apply_kernel(x, k.view("uint8"))
-            )
-            for _ in range(2):  # A failure must not be cached as a pass.
-                with pytest.raises(RuntimeError, match="int8 kernel differs from"):
-                    runner.get_packed_weights()
-        kernels, _ = runner.get_packed_weights()
-    assert kernels[lm.backbone.exit.head.path].dtype == "int8"

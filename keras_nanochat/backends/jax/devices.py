@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ import jax
 
 from keras_nanochat.backends.common import DeviceInfo, cpu_has_bfloat16, get_gpu_dtypes
 from keras_nanochat.utils.files import get_cache_directory
-from keras_nanochat.utils.logging import logger
 
 COMPILE_CACHE_BYTES = 2**31
 # By the start of the device's name. Both TPUs have 128 MiB of VMEM, of which a fusion gets 16 or
@@ -25,12 +23,6 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
 }
 TPU_BUSY_PATTERN = re.compile(r"already in use|resource busy|libtpu_lockfile", re.IGNORECASE)
-FILESYSTEM_ROOT = Path("/")
-# A GPU's device file, and the driver library that WSL 2 mounts instead.
-NVIDIA_PATTERNS = ("dev/nvidia[0-9]*", "usr/lib/wsl/lib/libcuda.so*")
-GOOGLE_PCI_VENDOR_ID = 0x1AE0
-# TPU v3 to TPU 8. Google's virtual network and disk controllers have the same vendor ID.
-TPU_PCI_DEVICE_IDS = frozenset({0x27, 0x56, 0x5E, 0x62, 0x63, 0x6F, 0x76, 0x7C, 0x83})
 
 _platform_override: contextvars.ContextVar[tuple[str | None, bool]] = contextvars.ContextVar(
     "platform_override", default=(None, False)
@@ -78,7 +70,6 @@ def initialize_backend() -> None:
             jax.devices("tpu")  # Raises what kept the TPU from starting, if there is one.
         except RuntimeError as error:
             _raise_if_tpu_busy(error)
-        report_unused_accelerator(jax.config.jax_platforms)
 
 
 def _raise_if_tpu_busy(error: RuntimeError) -> None:
@@ -88,39 +79,6 @@ def _raise_if_tpu_busy(error: RuntimeError) -> None:
             "Python form, such as `keras_nanochat.pretrain(...)`, or restart the kernel to free "
             f"the TPU. Elsewhere, stop the other process. JAX reported: {error}"
         ) from None
-
-
-def has_tpu(root: Path) -> bool:
-    """Returns whether the sysfs under `root` lists a TPU among the PCI devices."""
-    for directory in root.glob("sys/bus/pci/devices/*"):
-        with contextlib.suppress(OSError, ValueError):
-            vendor_id = int((directory / "vendor").read_text(), 16)
-            device_id = int((directory / "device").read_text(), 16)
-            if vendor_id == GOOGLE_PCI_VENDOR_ID and device_id in TPU_PCI_DEVICE_IDS:
-                return True
-    return False
-
-
-@functools.cache
-def report_unused_accelerator(jax_platforms: str | None) -> None:
-    """Logs, once, which extra enables the machine's accelerator. Call it if JAX is on the CPU.
-
-    `jax_platforms` is `JAX_PLATFORMS`. With "cpu" first, the user selected the CPU.
-    """
-    if (jax_platforms or "").split(",")[0] == "cpu":
-        return
-    if has_tpu(FILESYSTEM_ROOT):
-        accelerator, extra = "a TPU", "tpu"
-    elif any(any(FILESYSTEM_ROOT.glob(pattern)) for pattern in NVIDIA_PATTERNS):
-        accelerator, extra = "an NVIDIA GPU", "cuda"
-    else:
-        return
-    logger.warning(
-        f"JAX is running on the CPU, although this machine has {accelerator}. Install this "
-        f'package\'s `{extra}` extra (`pip install ".[{extra}]"` in a clone) and restart Python. '
-        "If it is installed, check the driver and that the device is visible to this process. "
-        "Set JAX_PLATFORMS=cpu to select the CPU without this message."
-    )
 
 
 def get_compiler_options() -> dict[str, Any]:

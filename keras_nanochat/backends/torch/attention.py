@@ -7,7 +7,6 @@ import torch
 
 from keras_nanochat.backends.common import AttentionKernel, Tensor, split_query_blocks
 from keras_nanochat.backends.torch import xla
-from keras_nanochat.backends.verification import check_against_reference
 
 
 def _supports_flash_attention(dtype: torch.dtype, head_dim: int, device: torch.device) -> bool:
@@ -26,7 +25,6 @@ def select_attention_kernel(
         return AttentionKernel("SDPA in masked blocks", "FlashAttention takes no document mask")
     device = keras.ops.zeros(()).device
     if _supports_flash_attention(getattr(torch, dtype), head_dim, device):
-        _verify_flash_attention(head_dim, device)
         return AttentionKernel(
             "SDPA and FlashAttention", "they are torch's fused kernels for this GPU"
         )
@@ -62,25 +60,6 @@ def _compute_flash_attention(query: Tensor, key: Tensor, value: Tensor, window: 
         window_size_left=window,
         window_size_right=0,
     )[0]
-
-
-@functools.cache
-def _verify_flash_attention(head_dim: int, device: torch.device) -> None:
-    """Compares outputs and gradients under a window so short that one more key would show."""
-    generator = torch.Generator().manual_seed(0)
-    query, key, value, output_gradient = (
-        (0.4 * torch.randn(1, 200, head_count, head_dim, generator=generator))
-        .to(device, torch.bfloat16)
-        .requires_grad_()
-        for head_count in (2, 1, 1, 2)
-    )
-    operands = query, key, value
-    results = []
-    for kernel in (_compute_flash_attention, _compute_sdpa):
-        with torch.enable_grad():
-            output = kernel(*operands, 5)
-            results.append((output, *torch.autograd.grad(output, operands, output_gradient)))
-    check_against_reference("FlashAttention's sliding window", *results)
 
 
 def _compute_sdpa(

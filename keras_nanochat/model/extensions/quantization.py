@@ -1,23 +1,19 @@
 """Weights for inference: Keras's int8 quantization, and kernels packed for decoding."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 import keras_hub
-import numpy as np
 from keras import ops
 from keras.quantizers import Int8QuantizationConfig, QuantizationConfig
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor
-from keras_nanochat.backends.verification import check_against_reference
 from keras_nanochat.model.base import BaseBackbone
 from keras_nanochat.model.ops import get_stored_kernel
 
 INT8_MAX = 127
-MAX_FUSED_CAST_ERROR = 0.02  # relative to the norm. bfloat16 rounds each input by up to 0.4%.
 
 
 def is_gate_layer(layer: keras.Layer) -> bool:
@@ -54,30 +50,6 @@ def quantize_backbone(backbone: BaseBackbone, mode: str | None = None, **kwargs:
     keras_hub.models.Backbone.quantize(backbone, "int8", filters=filters, **kwargs)
 
 
-def _apply_int8_kernel(inputs: Tensor, kernel: Tensor) -> Tensor:
-    return backends.matmul.compute_packed_linear(inputs, ops.cast(kernel, inputs.dtype))
-
-
-@functools.cache
-def verify_fused_kernel_cast(dtype: str) -> None:
-    """Raises RuntimeError unless `dtype` inputs times an int8 kernel agree with float32's."""
-
-    def compute_matmuls(inputs: Tensor, kernel: Tensor, float_kernel: Tensor) -> list[Tensor]:
-        actual = _apply_int8_kernel(ops.cast(inputs, dtype), kernel)
-        return [actual, backends.matmul.compute_packed_linear(inputs, float_kernel)]
-
-    rng = np.random.default_rng(0)
-    kernel = rng.integers(-INT8_MAX, INT8_MAX + 1, (256, 256), "int8")
-    for row_count in (1, 16):  # XLA has separate kernels for a vector and for a matrix.
-        inputs = rng.standard_normal((row_count, 256), "float32")
-        actual, expected = backends.jit.jit_function(compute_matmuls)(
-            inputs, kernel, kernel.astype("float32")
-        )
-        name = f"A matmul of {dtype} inputs and an int8 kernel"
-        fix = 'Decode with dtype="float32" or without int8'
-        check_against_reference(name, actual, expected, fix=fix, tolerance=MAX_FUSED_CAST_ERROR)
-
-
 def list_merged_layers(backbone: BaseBackbone) -> list[list[keras.layers.Dense]]:
     """Returns the groups of layers whose kernels are concatenated: a query, a key and a value."""
     layers = backbone.get_layers_by_path() if backends.jit.prefers_merged_arrays() else {}
@@ -92,8 +64,6 @@ def pack_kernels(backbone: BaseBackbone, dtype: str) -> dict[str, Tensor]:
     kernels = {}
     for dense in backbone.get_dense_layers():
         check_quantization_mode(mode := dense.quantization_mode)
-        if mode and backends.matmul.can_fuse_kernel_cast(dtype):
-            verify_fused_kernel_cast(dtype)
         kernels[dense.path] = backends.matmul.pack_kernel(get_stored_kernel(dense), mode or dtype)
     for group in list_merged_layers(backbone):
         kernels[group[0].path] = ops.concatenate([kernels.pop(dense.path) for dense in group])
@@ -117,7 +87,8 @@ def apply_packed_linear(
 
     if dense.quantization_mode and backends.matmul.can_fuse_kernel_cast(inputs.dtype):
         # Quantizing the inputs would add device launches, which dominate a decode step.
-        outputs = select_columns(_apply_int8_kernel(inputs, kernel)) / dense.kernel_scale.value
+        sums = backends.matmul.compute_packed_linear(inputs, ops.cast(kernel, inputs.dtype))
+        outputs = select_columns(sums) / dense.kernel_scale.value
     elif dense.quantization_mode:
         # As in Keras, each token's activations are also quantized. `abs_max_quantize` is not
         # bitwise equal to this on torch, where it rounds `scale` differently.
