@@ -116,29 +116,24 @@ def estimate_device_bytes(
     gradients = 4 * matrices + table_bytes * model.embedding_parameters
     is_copied = item_bytes == 2 or shard_count > mesh.model_parallel  # cast, gathered or both
     token_count = plan.micro_batch_size * length
-    activation_bytes = item_bytes if mesh.is_gpu else 4
-    layer_bytes = (
-        ACTIVATION_COUNT * activation_bytes * (1 - SHARDED_FRACTION * (1 - 1 / mesh.model_parallel))
-    )
-    channel_bytes = layer_bytes * model.num_layers
-    if plan.recompute:
-        channel_bytes = (
-            layer_bytes + CHECKPOINTED_ACTIVATION_COUNT * activation_bytes * model.num_layers
-        )
+    stream_bytes = token_count * model.hidden_dim * (item_bytes if mesh.is_gpu else 4)
+    layer = ACTIVATION_COUNT * stream_bytes * (1 - SHARDED_FRACTION * (1 - 1 / mesh.model_parallel))
     logit_count = token_count * model.padded_vocabulary_size
-    head = (4 + item_bytes) * min(logit_count, plan.chunk_logits)
+    head = (4 + item_bytes) * min(logit_count, plan.chunk_logits) / mesh.model_parallel
     if logit_count > plan.chunk_logits:  # the loop's accumulator, and one chunk's gradient
-        head += 8 * model.head_parameters
-    passes = token_count * model.hidden_dim * channel_bytes
+        head += 8 * model.head_parameters / mesh.model_parallel
     # One layer's banded attention scores. The CPU's fit includes them, except with checkpointing.
     is_banded = plan.dtype != "bfloat16" or model.use_document_mask
-    if is_banded if mesh.is_gpu else plan.recompute:
-        passes += (
-            (4 if plan.dtype == "float16" else 8) * token_count * model.num_query_heads * length
-        )
+    scores = (4 if plan.dtype == "float16" else 8) * token_count * model.num_query_heads * length
+    scores = scores if (is_banded if mesh.is_gpu else plan.recompute) else 0
+    if plan.recompute:  # A GPU frees the logits before it recomputes a layer.
+        passes = max(layer + scores, head) if mesh.is_gpu else layer + scores + head
+        passes += CHECKPOINTED_ACTIVATION_COUNT * stream_bytes * model.num_layers
+    else:
+        passes = layer * model.num_layers + scores + head
     passes += item_bytes * matrices if is_copied else 0
     muon = 12 * model.scaling_parameters / mesh.device_count
-    return round(state + gradients + max(passes + head / mesh.model_parallel, muon))
+    return round(state + gradients + max(passes, muon))
 
 
 def list_divisors(batch_size: int, maximum: int) -> list[int]:

@@ -26,7 +26,7 @@ def use_forms_of(platform, monkeypatch):
         return
     device = DeviceInfo("gpu", "gpu", 1, None, True)
     monkeypatch.setattr(backends.devices, "get_device_info", lambda: device)
-    monkeypatch.setattr(backends.matmul.materialize, "__defaults__", (0,))
+    monkeypatch.setattr(backends.matmul.materialize_tensor, "__defaults__", (0,))
     with backends.devices.override_platform("gpu"):
         yield
 
@@ -109,3 +109,20 @@ def test_float8_matmul_for_cublas_matches_the_other_form(monkeypatch):
     with use_forms_of("gpu", monkeypatch):
         actual = compute_output_and_gradients(MATMULS["float8"], (128, 128), (128, 128))
     assert verification.compute_relative_error(actual, expected) < 1e-5
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_activation_checkpointing_keeps_the_gradients(platform, monkeypatch):
+    def apply_layer(weights, inputs, indices, unused):
+        return ops.tanh(inputs @ weights[0])[indices]
+
+    def compute_results(layer):
+        def call_layer(inputs, kernel):
+            return layer([kernel], inputs, ops.array([1, 0]), None)
+
+        return compute_output_and_gradients(call_layer, (2, 4), (4, 4))
+
+    expected = compute_results(apply_layer)
+    with use_forms_of(platform, monkeypatch):
+        actual = compute_results(backends.gradients.checkpoint_activations(apply_layer))
+    assert compute_relative_error(actual, expected) < 1e-6

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import keras
 
 from keras_nanochat.backends.common import CallRegion, Function, Tensor, Variables, call_directly
-from keras_nanochat.backends.jax import sharding
+from keras_nanochat.backends.jax import devices, sharding
 from keras_nanochat.config.execution import ExecutionPlan
 from keras_nanochat.utils.logging import log_once
 
@@ -89,7 +89,11 @@ class EmbeddingExchange:
 
 def checkpoint_activations(function: Function) -> Function:
     """Returns `function` with only its inputs stored for the backward pass."""
-    return jax.checkpoint(function)
+    if devices.get_platform() != "gpu":
+        return jax.checkpoint(function)
+    # XLA would compute all weight gradients last, and keep every layer's activations until then.
+    # The barrier's own gradient makes the input gradients wait for them.
+    return jax.checkpoint(lambda *inputs: function(*jax.lax.optimization_barrier(inputs)))
 
 
 def define_gradient(forward: Function, backward: Function) -> Function:
