@@ -125,4 +125,4 @@ def test_activation_checkpointing_keeps_the_gradients(platform, monkeypatch):
     expected = compute_results(apply_layer)
     with use_forms_of(platform, monkeypatch):
         actual = compute_results(backends.gradients.checkpoint_activations(apply_layer))
-    assert compute_relative_error(actual, expected) < 1e-6
+    assert verification.compute_relative_error(actual, expected) < 1e-6
