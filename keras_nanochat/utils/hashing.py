@@ -34,35 +34,28 @@ def compute_code_hash(value: object, ignored: Collection[object] = ()) -> str | 
     """
     if value is None:
         return None
-    hasher = _Hasher(ignored)
+    digests = {id(item): (item, "ignored") for item in ignored}
     try:
-        digest = hasher.hash_value(value)
+        digest = _hash_value(value, digests)
     except Exception as error:  # An object's `__reduce__` or `get_config` may raise anything.
         return f"{UNIDENTIFIED} ({error!s:.100})"
-    return f"{PYTHON_TAG}:{digest}" if hasher.has_bytecode else digest
+    has_bytecode = any(isinstance(item, CodeType) for item, _ in digests.values())
+    return f"{PYTHON_TAG}:{digest}" if has_bytecode else digest
 
 
-class _Hasher:
-    """Hashes a graph of objects, each of them once."""
-
-    def __init__(self, ignored: Collection[object]) -> None:
-        self.has_bytecode = False
-        # Each entry holds its object, so that no other object can get the same id.
-        self._digests = {id(value): (value, "ignored") for value in ignored}
-
-    def hash_value(self, value: object) -> str:
-        if type(value) in SCALAR_TYPES:
-            return ascii(value)
-        if type(value) is bytes:
-            return compute_fingerprint([value])
-        if id(value) not in self._digests:
-            self._digests[id(value)] = value, "cycle"
-            self.has_bytecode |= isinstance(value, CodeType)
-            digests = [self.hash_value(part) for part in _list_parts(value)]
-            if isinstance(value, Set):  # The order of a set differs between processes.
-                digests.sort()
-            self._digests[id(value)] = value, compute_fingerprint(map(str.encode, digests))
-        return self._digests[id(value)][1]
+def _hash_value(value: object, digests: dict[int, tuple[object, str]]) -> str:
+    """Hashes each object of a graph once. `digests` holds them, so that no id is reused."""
+    if type(value) in SCALAR_TYPES:
+        return ascii(value)
+    if type(value) is bytes:
+        return compute_fingerprint([value])
+    if id(value) not in digests:
+        digests[id(value)] = value, "cycle"
+        part_digests = [_hash_value(part, digests) for part in _list_parts(value)]
+        if isinstance(value, Set):  # The order of a set differs between processes.
+            part_digests.sort()
+        digests[id(value)] = value, compute_fingerprint(map(str.encode, part_digests))
+    return digests[id(value)][1]
 
 
 def _is_user_module(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import math
 import os
 import pickle
@@ -148,3 +149,12 @@ def prefetch_map[Item, Result](
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def map_in_threads[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item], group_size: int = 1
+) -> Iterator[Result]:
+    """Like `map`, but in `THREAD_COUNT` threads, which take `group_size` items at a time."""
+    groups = itertools.batched(items, group_size)
+    results = prefetch_map(lambda x: list(map(function, x)), groups, 4 * THREAD_COUNT, THREAD_COUNT)
+    return itertools.chain.from_iterable(results)
