@@ -1,20 +1,20 @@
 """Packing of documents and conversations into sequences of a fixed length.
 
-A packer created with another's `get_state()` continues with exactly the same sequences.
+A packer that starts from the state after a batch continues with exactly the same sequences.
 """
 
 import bisect
+import dataclasses
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from keras_nanochat.data.discovery.climbmix import has_planned_chunks
 from keras_nanochat.data.readers.chunks import CorpusChunk
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
-from keras_nanochat.utils.processes import THREAD_COUNT, prefetch_map
+from keras_nanochat.utils.processes import THREAD_COUNT, map_in_threads, prefetch_map
 
 WINDOW_BYTES = 2**24  # the text that `keep` shuffles at once, which bounds its memory
 DOCUMENT_BUFFER_SIZE = 1000  # `crop` selects among this many documents, as upstream does
@@ -22,7 +22,10 @@ REFILL_DOCUMENT_COUNT = 128
 
 CONVERSATION_BUFFER_SIZE = 100  # `pack_best_fit` selects among this many, as upstream does
 
-type PackedSequences = tuple[np.ndarray, np.ndarray]  # token ids and target weights
+# "position" is an epoch, a unit and an item offset. "tokens" counts those that were packed and
+# dropped, without BOS. Only `crop` has a "buffer" of documents, and their untruncated "lengths".
+INITIAL_STATE = {"position": (0, 0, 0), "tokens": (0, 0), "lengths": (), "buffer": ()}
+type PackedBatch = tuple[np.ndarray, np.ndarray, dict]  # ids, target weights, the next state
 
 
 def pack_best_fit(lengths: Sequence[int], order: Iterable[int], capacity: int) -> list[list[int]]:
@@ -46,10 +49,7 @@ def pack_best_fit(lengths: Sequence[int], order: Iterable[int], capacity: int) -
 def tokenize_documents(texts: Sequence[str], tokenizer: NanochatTokenizer) -> list[np.ndarray]:
     """Returns each text's ids after a BOS. It uses threads, because tiktoken releases the GIL."""
     group_size = max(1, len(texts) // (4 * THREAD_COUNT))
-    groups = itertools.batched(texts, group_size)
-    with ThreadPoolExecutor(THREAD_COUNT) as pool:
-        results = pool.map(lambda group: list(map(tokenizer.encode_document, group)), groups)
-        return list(itertools.chain.from_iterable(results))
+    return list(map_in_threads(tokenizer.encode_document, texts, group_size))
 
 
 def pack_documents(
@@ -96,74 +96,53 @@ def tokenize_chunks(
     return tokenize_documents(texts, tokenizer)
 
 
+@dataclasses.dataclass
 class Packer:
-    """Base class that prefetches units (groups of chunks) epoch after epoch, from `state`."""
+    """Base class that reads `chunks` in units (groups of chunks), epoch after epoch."""
 
-    def __init__(
-        self,
-        chunks: Sequence[CorpusChunk],
-        tokenizer: NanochatTokenizer,
-        length: int,
-        seed: Sequence[int],
-        state: dict[str, Any] | None,
-    ) -> None:
-        self.chunks, self.tokenizer = chunks, tokenizer
-        self.sequence_length, self.seed = length, seed
-        state = state or {"position": (0, 0, 0), "tokens": (0, 0)}
-        self.epoch, self.unit, self.offset = map(int, state["position"])
-        # Both counts exclude BOS.
-        self.packed_token_count, self.dropped_token_count = map(int, state["tokens"])
-        units = self._iterate_units(self.epoch, self.unit)
-        self._loaded_units = prefetch_map(self._load_unit, units, prefetch_count=1)
-        self._items: list[tuple] | None = None
+    chunks: Sequence[CorpusChunk]
+    tokenizer: NanochatTokenizer
+    sequence_length: int
+    seed: Sequence[int]
 
     def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
         """Returns the units of `epoch`, in reading order."""
         return [[chunk] for chunk in self.chunks]
 
     def prepare_items(self, documents: list[np.ndarray], epoch: int, unit: int) -> list[tuple]:
-        """Converts a unit's documents to the items that `take_sequences` consumes."""
+        """Converts a unit's documents to the items that `iterate_batches` consumes."""
         raise NotImplementedError
 
-    def take_sequences(self, batch_size: int) -> PackedSequences:
-        """Returns `batch_size` sequences of `length + 1` ids, and their targets' weights."""
+    def iterate_batches(self, batch_size: int, state: dict[str, Any]) -> Iterator[PackedBatch]:
+        """Yields batches of sequences of `sequence_length + 1` ids, starting from `state`."""
         raise NotImplementedError
 
-    def get_state(self) -> dict[str, Any]:
-        """Returns a snapshot of the position and the token counts."""
-        return {
-            "position": [self.epoch, self.unit, self.offset],
-            "tokens": [self.packed_token_count, self.dropped_token_count],
-        }
-
-    def _iterate_units(self, first_epoch: int, first_unit: int) -> Iterator[tuple]:
-        for epoch in itertools.count(first_epoch):
-            for unit, chunks in enumerate(self.group_epoch_chunks(epoch)):
-                if (epoch, unit) >= (first_epoch, first_unit):
-                    yield epoch, unit, chunks
+    def iterate_items(self, position: Sequence[int], max_count: int) -> Iterator[tuple[list, list]]:
+        """Yields up to `max_count` items of one unit at a time, and the position after them."""
+        first_epoch, first_unit, offset = position
+        units = (
+            (epoch, unit, chunks)
+            for epoch in itertools.count(first_epoch)
+            for unit, chunks in enumerate(self.group_epoch_chunks(epoch))
+            if (epoch, unit) >= (first_epoch, first_unit)
+        )
+        for epoch, unit, items in prefetch_map(self._load_unit, units, prefetch_count=1):
+            for start in range(offset, len(items), max_count):
+                stop = min(start + max_count, len(items))
+                yield items[start:stop], [epoch, unit, stop]
+            offset = 0
 
     def _load_unit(self, unit_spec: tuple) -> tuple[int, int, list[tuple]]:
         epoch, unit, chunks = unit_spec
         documents = tokenize_chunks(chunks, self.tokenizer)
         return epoch, unit, self.prepare_items(documents, epoch, unit) if documents else []
 
-    def _take_items(self, max_count: int) -> list[tuple]:
-        """Returns from 1 to `max_count` items, all from one unit."""
-        if self._items is None:
-            *_, self._items = next(self._loaded_units)
-        while self.offset >= len(self._items):
-            self.epoch, self.unit, self._items = next(self._loaded_units)
-            self.offset = 0
-        items = self._items[self.offset : self.offset + max_count]
-        self.offset += len(items)
-        return items
-
 
 class ConcatenatingPacker(Packer):
     """Shuffles chunks, then documents, then sequences, and drops no token."""
 
     def group_epoch_chunks(self, epoch: int) -> list[list[CorpusChunk]]:
-        if has_planned_chunks(self.chunks):  # Shuffled shards, which arrive one after another.
+        if self.chunks[0].is_planned:  # Shuffled shards, which arrive one after another.
             return super().group_epoch_chunks(epoch)
         order = np.random.default_rng([*self.seed, epoch]).permutation(len(self.chunks))
         return group_chunks([self.chunks[i] for i in order])
@@ -174,13 +153,13 @@ class ConcatenatingPacker(Packer):
         ids, weights = pack_documents([documents[i] for i in order], self.sequence_length)
         return [(ids[i], weights[i]) for i in rng.permutation(len(ids))]
 
-    def take_sequences(self, batch_size: int) -> PackedSequences:
-        sequences: list[tuple] = []
-        while len(sequences) < batch_size:
-            sequences += self._take_items(batch_size - len(sequences))
-        ids, weights = (np.stack(column) for column in zip(*sequences, strict=True))
-        self.packed_token_count += int((ids != self.tokenizer.start_token_id).sum())
-        return ids, weights
+    def iterate_batches(self, batch_size: int, state: dict[str, Any]) -> Iterator[PackedBatch]:
+        packed_count, _ = state["tokens"]
+        for group in itertools.batched(self.iterate_items(state["position"], 1), batch_size):
+            sequences = (items[0] for items, _ in group)
+            ids, weights = (np.stack(column) for column in zip(*sequences, strict=True))
+            packed_count += int((ids != self.tokenizer.start_token_id).sum())
+            yield ids, weights, {"position": group[-1][1], "tokens": [packed_count, 0]}
 
 
 class BestFitPacker(Packer):
@@ -190,40 +169,34 @@ class BestFitPacker(Packer):
     shortest one and drops the remainder.
     """
 
-    def __init__(self, *args: Any, state: dict[str, Any] | None) -> None:
-        super().__init__(*args, state=state)  # type: ignore[misc]
-        # Sorted by length, and then by arrival. Only the start of a long document is kept.
-        self.lengths: list[int] = list(state["lengths"]) if state else []
-        self.buffer: list[np.ndarray] = list(state["buffer"]) if state else []
-
     def prepare_items(self, documents: list[np.ndarray], epoch: int, unit: int) -> list[tuple]:
         return [(len(ids), ids[: self.sequence_length + 1].copy()) for ids in documents]
 
-    def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"lengths": list(self.lengths), "buffer": list(self.buffer)}
-
-    def take_sequences(self, batch_size: int) -> PackedSequences:
-        ids = np.empty((batch_size, self.sequence_length + 1), "int32")
-        for sequence in ids:
-            capacity = len(sequence)
-            while capacity:
-                self._refill_buffer()
-                index = 0
-                if fitting_count := bisect.bisect_right(self.lengths, capacity):
-                    index = bisect.bisect_left(self.lengths, self.lengths[fitting_count - 1])
-                full_length, tokens = self.lengths.pop(index), self.buffer.pop(index)[:capacity]
-                sequence[-capacity:][: len(tokens)] = tokens
-                capacity -= len(tokens)
-                self.packed_token_count += len(tokens) - 1
-                self.dropped_token_count += full_length - len(tokens)
-        return ids, np.ones((batch_size, self.sequence_length), "float32")
-
-    def _refill_buffer(self) -> None:
-        while len(self.buffer) < DOCUMENT_BUFFER_SIZE:
-            for full_length, tokens in self._take_items(REFILL_DOCUMENT_COUNT):
-                index = bisect.bisect_right(self.lengths, full_length)
-                self.lengths.insert(index, full_length)
-                self.buffer.insert(index, tokens)
+    def iterate_batches(self, batch_size: int, state: dict[str, Any]) -> Iterator[PackedBatch]:
+        position, (packed_count, dropped_count) = state["position"], state["tokens"]
+        refills = self.iterate_items(position, REFILL_DOCUMENT_COUNT)
+        # Sorted by length, and then by arrival. Only the start of a long document is kept.
+        buffer = list(zip(state["lengths"], state["buffer"], strict=True))
+        get_length = operator.itemgetter(0)
+        while True:
+            ids = np.empty((batch_size, self.sequence_length + 1), "int32")
+            for sequence in ids:
+                capacity = len(sequence)
+                while capacity:
+                    while len(buffer) < DOCUMENT_BUFFER_SIZE:
+                        documents, position = next(refills)
+                        buffer = sorted(buffer + documents, key=get_length)
+                    fitting_count = bisect.bisect_right(buffer, capacity, key=get_length)
+                    length, _ = buffer[max(0, fitting_count - 1)]
+                    _, tokens = buffer.pop(bisect.bisect_left(buffer, length, key=get_length))
+                    tokens = tokens[:capacity]
+                    sequence[-capacity:][: len(tokens)] = tokens
+                    capacity -= len(tokens)
+                    packed_count += len(tokens) - 1
+                    dropped_count += length - len(tokens)
+            state = {"position": position, "tokens": [packed_count, dropped_count]}
+            state |= {"lengths": [x for x, _ in buffer], "buffer": [x for _, x in buffer]}
+            yield ids, np.ones((batch_size, self.sequence_length), "float32"), state
 
 
 PACKERS = {"keep": ConcatenatingPacker, "crop": BestFitPacker}

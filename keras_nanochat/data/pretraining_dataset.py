@@ -14,8 +14,7 @@ from keras_nanochat.data.dataset import (
     build_batch,
     pad_batch,
 )
-from keras_nanochat.data.discovery import climbmix, corpus
-from keras_nanochat.data.discovery.corpus import get_corpus_resume_config
+from keras_nanochat.data.discovery import corpus
 from keras_nanochat.data.discovery.data_files import format_names
 from keras_nanochat.data.discovery.resolve import DataSource
 from keras_nanochat.data.readers.chunks import CorpusChunk
@@ -76,9 +75,8 @@ class Pretraining(BatchDataset):
         self.packing, self.seed, self.streams = packing, seed, streams
         local_count = streams // process_count
         self.local_streams = range(process_index * local_count, (process_index + 1) * local_count)
-        is_planned = climbmix.has_planned_chunks(pieces)
         for stream in self.local_streams:
-            if not any(is_planned or c.read_documents() for c in pieces[stream::streams]):
+            if not any(c.is_planned or c.read_documents() for c in pieces[stream::streams]):
                 raise ValueError(
                     f"The corpus has too few row groups or files for streams={streams}. "
                     "Use more data, or fewer streams or processes."
@@ -92,23 +90,20 @@ class Pretraining(BatchDataset):
     def iterate_batches(
         self, start_step: int = 0, state: DatasetState | None = None
     ) -> Iterator[TrainingBatch]:
-        streams = {
-            stream: packers.PACKERS[self.packing](
-                self.chunks[stream :: self.streams],
-                self.tokenizer,
-                self.sequence_length,
-                (self.seed, stream),
-                state=(state or {}).get(stream),
-            )
-            for stream in self.local_streams
-        }
+        packer_class = packers.PACKERS[self.packing]
 
-        def build_next_batch(step: int) -> tuple[int, TrainingBatch, dict]:
-            shard_size = self.batch_size // self.streams
-            shards = [packer.take_sequences(shard_size) for packer in streams.values()]
-            batch = build_batch(*(np.concatenate(part) for part in zip(*shards, strict=True)))
-            return step, batch, {stream: packer.get_state() for stream, packer in streams.items()}
+        def iterate_shards(stream: int) -> Iterator[packers.PackedBatch]:
+            chunks, seed = self.chunks[stream :: self.streams], (self.seed, stream)
+            packer = packer_class(chunks, self.tokenizer, self.sequence_length, seed)
+            stream_state = (state or {}).get(stream, packers.INITIAL_STATE)
+            return packer.iterate_batches(self.batch_size // self.streams, stream_state)
 
+        def build_next_batch(step: int) -> tuple[int, TrainingBatch, DatasetState]:
+            ids, weights, new_states = zip(*map(next, iterators), strict=True)
+            batch = build_batch(np.concatenate(ids), np.concatenate(weights))
+            return step, batch, dict(zip(self.local_streams, new_states, strict=True))
+
+        iterators = list(map(iterate_shards, self.local_streams))
         self._states = states = {}
         steps = itertools.count(start_step + 1)
         for step, batch, new_state in prefetch_map(build_next_batch, steps, PREFETCH_BATCH_COUNT):
@@ -131,7 +126,7 @@ class Pretraining(BatchDataset):
     def get_resume_config(self) -> dict[str, object]:
         names = ("batch_size", "sequence_length", "packing", "seed", "streams")
         return {
-            **get_corpus_resume_config(self.chunks),
+            **corpus.get_corpus_resume_config(self.chunks),
             "tokenizer": compute_fingerprint(self.tokenizer.get_ordinary_tokens()),
         } | {name: getattr(self, name) for name in names}
 

@@ -1,6 +1,7 @@
 """Every corpus format and its variants give the same documents, or an error with the cause."""
 
 import csv
+import errno
 import gzip
 import io
 import itertools
@@ -297,6 +298,16 @@ def test_memory_is_constant_at_ten_times_the_size(tmp_path, monkeypatch, name):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
+
+
+@pytest.mark.parametrize("name", ["a.parquet.gz", "a.arrow.gz", "a.txt.gz"])
+def test_full_temporary_directory_is_not_reported_as_corruption(tmp_path, monkeypatch, name):
+    def raise_disk_full(source, target):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(files.shutil, "copyfileobj", raise_disk_full)
+    with pytest.raises(OSError, match="Set TMPDIR"):
+        read_documents(write_file(tmp_path, name, gzip.compress(b"a")))
 
 
 def test_record_over_the_limit_is_rejected(tmp_path, monkeypatch):

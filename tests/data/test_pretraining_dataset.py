@@ -12,7 +12,7 @@ from helpers import TOY_FLAGS, build_tiny_lm, generate_stories, run_python
 
 import keras_nanochat as kn
 from keras_nanochat.data import packing
-from keras_nanochat.data.discovery.corpus import compute_chunk_fingerprint, load_corpus
+from keras_nanochat.data.discovery.corpus import get_corpus_resume_config, load_corpus
 from keras_nanochat.data.readers import chunks, files
 
 pytestmark = pytest.mark.one_backend
@@ -124,7 +124,7 @@ def test_a_text_file_gives_the_same_documents_however_it_starts_and_ends(tmp_pat
     for text in (" a\n\nb", " a\n\nb\n", "\ufeff\r\n \r\n a\r\n\r\nb\r\n\r\n"):
         (tmp_path / "a.txt").write_bytes(text.encode())
         documents.append(read_documents(tmp_path, "all"))
-        fingerprints.append(compute_chunk_fingerprint(load_corpus(tmp_path, "all")))
+        fingerprints.append(get_corpus_resume_config(load_corpus(tmp_path, "all"))["data"])
     assert documents == [[" a\n\nb"]] * 3
     # Checkpoints of format 1 store this fingerprint.
     assert fingerprints[1] == hashlib.sha256(b"[(6, (0.0, 1.0))]\0 a\n\nb\n").hexdigest()[:16]

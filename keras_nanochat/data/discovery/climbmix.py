@@ -141,13 +141,10 @@ def plan_shards(directory: str | os.PathLike, num_files: int, corpus: str = "cli
     return plan_path
 
 
-def is_shard_plan(path: Path) -> bool:
-    """Returns whether `path` is a file that `plan_shards` wrote."""
-    return path.suffix == PLAN_SUFFIX and path.is_file()
-
-
 def read_plan(plan_path: Path) -> list[Shard]:
-    """Returns a plan's training shards and then its validation shard, which need not exist yet."""
+    """Returns a plan's training shards and then its validation shard, or [] for any other path."""
+    if not (plan_path.suffix == PLAN_SUFFIX and plan_path.is_file()):
+        return []
     plan = json.loads(plan_path.read_text())
     if (version := plan.get("format_version")) != PLAN_FORMAT_VERSION:
         raise ValueError(f"{plan_path} has format_version={version}. Upgrade keras-nanochat.")
@@ -159,6 +156,7 @@ class PlannedChunk(CorpusChunk):
     """Part `index` of the row groups of a shard, which is downloaded when it is first read."""
 
     shards: tuple[Shard, ...] = ()  # This shard, and those that are downloaded in the background.
+    is_planned = True
 
     def read_records(self) -> list[str | None]:
         shard, *next_shards = self.shards
@@ -176,10 +174,8 @@ class PlannedChunk(CorpusChunk):
         return [text for group in row_groups[start:stop] for text in group.read_records()]
 
 
-def build_planned_chunks(plan_path: Path, paths: Sequence[Path]) -> list[CorpusChunk]:
-    """Returns the chunks of those shards of a plan that are in `paths`, without reading them."""
-    selected_paths = set(paths)
-    shards = tuple(shard for shard in read_plan(plan_path) if shard.path in selected_paths)
+def build_planned_chunks(shards: tuple[Shard, ...]) -> list[CorpusChunk]:
+    """Returns the chunks of `shards`, without reading them."""
     chunks: list[CorpusChunk] = []
     for shard_index, shard in enumerate(shards):
         path, window = shard.path, shards[shard_index : shard_index + 1 + PREFETCH_SHARD_COUNT]
@@ -188,11 +184,6 @@ def build_planned_chunks(plan_path: Path, paths: Sequence[Path]) -> list[CorpusC
             for index in range(shard.corpus.chunks_per_shard)
         )
     return chunks
-
-
-def has_planned_chunks(chunks: Sequence[CorpusChunk]) -> bool:
-    """Returns whether `chunks` are those of a shard plan."""
-    return bool(chunks) and isinstance(chunks[0], PlannedChunk)
 
 
 def compute_plan_fingerprint(chunks: Sequence[CorpusChunk]) -> str:

@@ -20,7 +20,7 @@ from keras_nanochat.data.readers.chunks import DEFAULT_TEXT_COLUMN, CorpusChunk,
 from keras_nanochat.data.readers.files import decompress_file, get_file_suffix
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import log_once, logger
-from keras_nanochat.utils.processes import THREAD_COUNT, prefetch_map
+from keras_nanochat.utils.processes import map_in_threads
 
 MAX_VALIDATION_BYTES = 2**28
 LARGE_CORPUS_BYTES = 2**30
@@ -37,8 +37,8 @@ def find_corpus_splits(data: DataSource, text_column: str | None = None) -> Data
     If no filename implies a validation split, the last of a series of parquet shards is used, as
     in upstream, or else the last `HOLDOUT_FRACTION` of the text.
     """
-    if climbmix.is_shard_plan(root := resolve_source(data)):
-        *train, validation = (shard.path for shard in climbmix.read_plan(root))
+    if shards := climbmix.read_plan(root := resolve_source(data)):
+        *train, validation = (shard.path for shard in shards)
         return DataSplits(root, train, [validation])
     splits = dataclasses.replace(find_splits(root, data_files.CORPUS), text_column=text_column)
     if splits.validation:
@@ -54,7 +54,7 @@ def load_corpus(
 ) -> list[CorpusChunk]:
     """Returns the chunks for "train", "validation" or "all", which includes test data."""
     root = resolve_source(data)
-    if split != "all" or climbmix.is_shard_plan(root):
+    if split != "all" or climbmix.read_plan(root):
         splits = find_corpus_splits(root, text_column)
         log_once(splits.format_summary())
         return load_split(splits, split)
@@ -72,8 +72,8 @@ def load_split(splits: DataSplits, split: str) -> list[CorpusChunk]:
         files = sorted([*splits.train, *splits.validation])
     else:
         files = list(splits.train if split == "train" or splits.holdout else splits.validation)
-    if splits.root and climbmix.is_shard_plan(splits.root):
-        return climbmix.build_planned_chunks(splits.root, files)
+    if splits.root and (shards := {x.path: x for x in climbmix.read_plan(splits.root)}):
+        return climbmix.build_planned_chunks(tuple(shards[file] for file in files))
     chunks = _read_chunks(files, splits)
     if splits.holdout and split != "all" and _has_text(chunks):
         train, validation = _hold_out_text(chunks)
@@ -106,7 +106,7 @@ def _read_chunks(files: Sequence[Path], splits: DataSplits) -> list[CorpusChunk]
 def estimate_text_bytes(chunks: Sequence[CorpusChunk]) -> float:
     """Estimates the UTF-8 size of the documents, without other columns and JSON's escapes."""
     sizes = [chunk.byte_count * (chunk.text_range[1] - chunk.text_range[0]) for chunk in chunks]
-    if climbmix.has_planned_chunks(chunks):
+    if chunks[0].is_planned:
         return sum(sizes)
     sampled_bytes = text_bytes = 0.0
     for index in range(0, len(chunks), -(-len(chunks) // SAMPLE_CHUNK_COUNT)):
@@ -158,7 +158,7 @@ def _hold_out_tail(chunks: list[CorpusChunk]) -> tuple[list[CorpusChunk], list[C
 
 def check_corpus(chunks: Sequence[CorpusChunk], split: str = "train") -> dict[str, int]:
     """Reads and counts the documents, so that invalid data raises an error before training."""
-    if climbmix.has_planned_chunks(chunks):
+    if chunks[0].is_planned:
         return {}
     if (total_bytes := sum(chunk.byte_count for chunk in chunks)) > LARGE_CORPUS_BYTES:
         logger.info(f"Checking {total_bytes / 1e9:.1f} GB of text.")
@@ -174,7 +174,7 @@ def check_corpus(chunks: Sequence[CorpusChunk], split: str = "train") -> dict[st
         return {f"{split}_documents": document_count, "empty_documents": empty_count}
 
     counts = collections.Counter[str]()
-    for chunk_counts in prefetch_map(count_documents, chunks, THREAD_COUNT, THREAD_COUNT):
+    for chunk_counts in map_in_threads(count_documents, chunks):
         counts.update(chunk_counts)
     if counts["empty_documents"]:
         logger.info(f"Skipped {counts['empty_documents']:,} null or empty documents.")
@@ -199,7 +199,7 @@ def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
     Up to `MAX_HASHED_BYTES`, every byte is hashed. Of a larger corpus, about that much is: evenly
     spaced blocks of each file, which include its first and last. Planned shards are not read.
     """
-    if climbmix.has_planned_chunks(chunks):
+    if chunks[0].is_planned:
         return f"{FINGERPRINT_VERSION}:{climbmix.compute_plan_fingerprint(chunks)}"
     first_chunks = [next(group) for _, group in itertools.groupby(chunks, lambda c: c.path)]
     paths = [  # A parquet file has one fingerprint, whether or not it is read from a copy.
@@ -207,9 +207,7 @@ def compute_corpus_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
         for c in first_chunks
     ]
     total_bytes = max(1, sum(path.stat().st_size for path in paths))
-    digests = prefetch_map(
-        lambda path: _hash_file(path, total_bytes), paths, THREAD_COUNT, THREAD_COUNT
-    )
+    digests = map_in_threads(lambda path: _hash_file(path, total_bytes), paths)
     column_names = (chunk.column.casefold().encode(errors="replace") for chunk in first_chunks)
     return f"{FINGERPRINT_VERSION}:{compute_fingerprint(itertools.chain(digests, column_names))}"
 
@@ -229,16 +227,10 @@ def _hash_file(path: Path, total_bytes: int) -> bytes:
 
 def get_corpus_resume_config(chunks: Sequence[CorpusChunk]) -> dict[str, str]:
     """Returns the hashes by which a run recognizes `chunks`. Release 0.2.0 stored only "data"."""
-    return {
-        "data": compute_chunk_fingerprint(chunks),
-        "data identity": compute_corpus_fingerprint(chunks),
-    }
-
-
-def compute_chunk_fingerprint(chunks: Sequence[CorpusChunk]) -> str:
-    """Hashes the chunk sizes and the first chunk's text, which do not depend on the path."""
-    if climbmix.has_planned_chunks(chunks):
-        return climbmix.compute_plan_fingerprint(chunks)
-    sizes = repr([(chunk.byte_count, chunk.text_range) for chunk in chunks])
-    texts = [sizes, *chunks[0].read_documents(as_saved=True)]
-    return compute_fingerprint(text.encode(errors="replace") for text in texts)
+    if chunks[0].is_planned:
+        fingerprint = climbmix.compute_plan_fingerprint(chunks)
+    else:  # The chunk sizes and the first chunk's text do not depend on the path.
+        sizes = repr([(chunk.byte_count, chunk.text_range) for chunk in chunks])
+        texts = [sizes, *dataclasses.replace(chunks[0], trims_whitespace=False).read_documents()]
+        fingerprint = compute_fingerprint(text.encode(errors="replace") for text in texts)
+    return {"data": fingerprint, "data identity": compute_corpus_fingerprint(chunks)}

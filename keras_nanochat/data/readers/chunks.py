@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -18,11 +18,11 @@ from keras_nanochat.data.discovery.data_files import TEXT_SUFFIXES
 from keras_nanochat.data.readers import files, json_reader, records
 
 DEFAULT_TEXT_COLUMN = "text"
-MAX_PRINTED_COLUMNS = 20
 # Anything else may be the first row of a file that has no header.
 _COLUMN_NAME_PATTERN = re.compile(r"[^\W\d][\w-]{0,39}(?:[ .][\w-]+){0,2}")
 _NUMERIC_CELL_PATTERN = re.compile(r"(?i:true|false|[-+\d\s.,:/%]*\d(?:e[-+]?\d+)?%?)")
-_SCALAR_TYPES = ("number", "null")
+# Where the values of a column have different types, the last of these is the column's.
+_TYPE_PRECEDENCE = ("null", "number", "string", "nested")
 CHUNK_BYTES = 2**20
 MAX_ARROW_CHUNK_BYTES = 2**23
 # A larger row group is streamed into a copy. Repeated texts are large only in their row count.
@@ -32,67 +32,66 @@ SAMPLE_RECORD_COUNT = 100  # The records from which a file's columns are inferre
 _BOUNDARY_PATTERNS = (re.compile(b" "), re.compile(b"[^\x80-\xbf]"))
 
 
-def get_schema_types(schema: pa.Schema) -> dict[str, str]:
-    """Returns "string", "number", or the name of another type, for each field of `schema`."""
-
-    def get_type_name(data_type: pa.DataType) -> str:
-        if pa.types.is_dictionary(data_type):
-            data_type = data_type.value_type
-        if pa.types.is_nested(data_type):
-            return "nested"
-        if pa.types.is_primitive(data_type) or pa.types.is_decimal(data_type):
-            return "number"
-        return "string" if "string" in str(data_type) else str(data_type)
-
-    # pandas stores its index under this name.
-    return {f.name: get_type_name(f.type) for f in schema if not f.name.startswith("__index_level")}
+def _get_arrow_type_name(data_type: pa.DataType) -> str:
+    """Returns one of `_TYPE_PRECEDENCE`, or else Arrow's name, such as "binary"."""
+    if pa.types.is_dictionary(data_type):
+        data_type = data_type.value_type
+    if pa.types.is_nested(data_type):
+        return "nested"
+    if pa.types.is_primitive(data_type) or pa.types.is_decimal(data_type):
+        return "number"
+    return "string" if "string" in str(data_type) else str(data_type)
 
 
-def infer_record_types(records: Iterable[Mapping], has_string_cells: bool) -> dict[str, str]:
-    """Like `get_schema_types`, for a sample of records. CSV has `has_string_cells`."""
-    precedence = ["null", "number", "string", "nested"]
-    types: dict[str, str] = {}
-    for record in records:
+def _select_schema_column(path: Path, schema: pa.Schema, text_column: str | None) -> str:
+    """Returns the text column of a parquet or Arrow file."""
+    fields = (x for x in schema if not x.name.startswith("__index_level"))  # pandas's index
+    types = {field.name: _get_arrow_type_name(field.type) for field in fields}
+    return _select_column(path, types, text_column, valid_types=("string", "null"))
+
+
+def _select_record_column(path: Path, text_column: str | None) -> str:
+    """Returns the text column of a JSON, CSV or TSV file, or "" if its records are strings."""
+    is_csv = files.get_file_suffix(path) in records.DELIMITERS
+    expected, types = text_column or DEFAULT_TEXT_COLUMN, dict[str, str]()
+    for location, record in itertools.islice(records.read_records(path), SAMPLE_RECORD_COUNT):
+        if isinstance(record, str | None):
+            continue
+        if not isinstance(record, dict):
+            raise make_record_error(location, expected)
+        if expected in record:
+            return expected
         for name, value in record.items():
-            if value is None or (has_string_cells and not value.strip()):
+            if value is None or (is_csv and not value.strip()):
                 type_name = "null"
             elif isinstance(value, str):
-                is_numeric = has_string_cells and _NUMERIC_CELL_PATTERN.fullmatch(value.strip())
+                is_numeric = is_csv and _NUMERIC_CELL_PATTERN.fullmatch(value.strip())
                 type_name = "number" if is_numeric else "string"
             else:
                 type_name = "nested" if isinstance(value, list | dict) else "number"
-            types[name] = max(types.get(name, "null"), type_name, key=precedence.index)
-    return types
+            types[name] = max(types.get(name, "null"), type_name, key=_TYPE_PRECEDENCE.index)
+    return _select_column(path, types, text_column, _TYPE_PRECEDENCE) if types else ""
 
 
-def select_text_column(path: Path, types: Mapping[str, str], text_column: str | None) -> str:
+def _select_column(
+    path: Path, types: Mapping[str, str], text_column: str | None, valid_types: Sequence[str]
+) -> str:
     """Returns `text_column`, or else "text" in any case, or else the only column of strings."""
     expected = DEFAULT_TEXT_COLUMN if text_column is None else text_column
     matches = [name for name in types if name.casefold() == expected.casefold()]
     if expected in types or len(matches) == 1:
-        return expected if expected in types else matches[0]
-    names = [name for name, type_name in types.items() if type_name not in _SCALAR_TYPES]
-    has_header = not any(map(_NUMERIC_CELL_PATTERN.fullmatch, types))
-    is_unambiguous = len(names) == 1 and types[names[0]] == "string" and has_header
-    if text_column is None and is_unambiguous and _COLUMN_NAME_PATTERN.fullmatch(names[0]):
-        return names[0]
-    raise make_column_error(path, types, expected)
-
-
-def make_column_error(path: Path, types: Mapping[str, str], expected: str) -> ValueError:
-    """Returns the error for a file that has no column of strings named `expected`."""
-    columns = [f"{name[:40]!r} ({type_name})" for name, type_name in types.items()]
-    listing = ", ".join(columns[:MAX_PRINTED_COLUMNS]) or "none"
-    if len(columns) > MAX_PRINTED_COLUMNS:
-        listing += f" and {len(columns) - MAX_PRINTED_COLUMNS:,} more"
-    hint = "Name the one that has the documents with --text-column (text_column= in Python)"
-    if types.keys() & {"messages", "conversations"}:
-        hint = "These are conversations, which `sft` trains on"
-    elif {".csv", ".tsv"} & {*map(str.lower, path.suffixes)}:
-        hint = f"The first row must be a header. {hint}"
-    return ValueError(
-        f"{path} has no column of strings named {expected!r}. Its columns are: {listing}. {hint}. "
-        "If the file is not part of the corpus, move it out of the directory."
+        if types[name := expected if expected in types else matches[0]] in valid_types:
+            return name
+    elif text_column is None and not any(map(_NUMERIC_CELL_PATTERN.fullmatch, types)):
+        match [column for column in types.items() if column[1] not in ("number", "null")]:
+            case [(name, "string")] if _COLUMN_NAME_PATTERN.fullmatch(name):
+                return name
+    columns = ", ".join(f"{name[:40]!r} ({type_name})" for name, type_name in types.items())
+    raise ValueError(
+        f"{path} has no column of strings named {expected!r}. Its columns are: {columns:.1000}. "
+        "Name the one that has the documents with --text-column (text_column= in Python), or move "
+        "the file out of the corpus. In CSV and TSV, the first row must be a header. "
+        "Conversations are not a corpus: `sft` trains on them."
     )
 
 
@@ -125,7 +124,9 @@ class CorpusChunk:
     text_range: tuple[float, float] = (0.0, 1.0)  # Start and stop, as fractions of the text.
     column: str = ""
     slices_documents: bool = False  # Whether `text_range` counts characters, and not documents.
+    trims_whitespace: bool = True  # Whether a text file loses its leading and trailing blank lines.
     has_records: ClassVar[bool] = True  # Whether the format delimits documents.
+    is_planned: ClassVar[bool] = False  # Whether reading it may first download its file.
 
     def get_content_path(self) -> Path:
         """Returns the file that is read, which for some formats is a temporary copy of `path`."""
@@ -135,28 +136,20 @@ class CorpusChunk:
         """Returns all documents in the chunk, including null and empty ones."""
         raise NotImplementedError
 
-    def read_documents(self, as_saved: bool = False) -> list[str]:
-        """Returns the non-empty documents in `text_range`.
-
-        Unless `as_saved`, a text file's leading blank lines and trailing whitespace are removed.
-        """
+    def read_documents(self) -> list[str]:
+        """Returns the non-empty documents in `text_range`."""
         texts = [text for text in self.read_records() if text and not text.isspace()]
-        if not as_saved:
-            texts = list(map(self._trim_whitespace, texts))
         start, stop = self.text_range
         if self.slices_documents or len(texts) == 1:
             return _slice_characters(texts, start, stop)
         return texts[int(start * len(texts)) : int(stop * len(texts))]
-
-    def _trim_whitespace(self, text: str) -> str:
-        return text
 
 
 class ParquetChunk(CorpusChunk):
     """A row group."""
 
     def read_records(self) -> list[str | None]:
-        with records.report_corruption(self.path), pq.ParquetFile(self.get_content_path()) as file:
+        with files.report_corruption(self.path), pq.ParquetFile(self.get_content_path()) as file:
             return file.read_row_group(self.index, [self.column], use_threads=False)[0].to_pylist()
 
 
@@ -168,7 +161,7 @@ class ArrowChunk(CorpusChunk):
 
     def read_records(self) -> list[str | None]:
         _, batch = next(records.read_arrow_batches(self.path, self.index))
-        with records.report_corruption(self.path):
+        with files.report_corruption(self.path):
             texts = batch[self.column][slice(*self.row_range)]
             texts.validate(full=True)  # A memory-mapped batch is not validated when it is read.
             return texts.to_pylist()
@@ -202,14 +195,12 @@ class TextChunk(_LineChunk):
         with self.get_content_path().open("rb") as file:
             stop = self._find_start_offset(file, self.index + 1)
             start = file.seek(self._find_start_offset(file, self.index))
-            return [self._decode_content(file.read(stop - start), start)]
-
-    def _trim_whitespace(self, text: str) -> str:
-        with self.get_content_path().open("rb") as file:
-            file.seek(self._find_start_offset(file, self.index + 1))
-            is_last = not file.read(CHUNK_BYTES).strip()
-        text = text if self.index else re.sub(r"\A\s*\n", "", text)
-        return text.rstrip() if is_last else text
+            text = self._decode_content(file.read(stop - start), start)
+            is_last = not (file.peek().strip() or file.read(CHUNK_BYTES).strip())
+        if self.trims_whitespace:
+            text = text if self.index else re.sub(r"\A\s*\n", "", text)
+            text = text.rstrip() if is_last else text
+        return [text]
 
     def _find_start_offset(self, file: io.BufferedReader, index: int) -> int:
         """Returns the byte offset of the first line that starts in chunk `index` or later."""
@@ -274,16 +265,29 @@ def _slice_characters(texts: list[str], start: float, stop: float) -> list[str]:
 def split_into_chunks(
     path: Path, text_column: str | None = None, keep_row_groups: bool = False
 ) -> Iterator[CorpusChunk]:
-    """Yields the chunks of the file at `path`, in order."""
+    """Returns the chunks of the file at `path`, in order."""
     suffix = files.get_file_suffix(path)
+    if suffix in TEXT_SUFFIXES:
+        return _split_lines(TextChunk(path, 0, 0))
+    if suffix == ".arrow":
+        return _split_arrow(path, text_column)
     if suffix == ".parquet":
-        yield from _split_parquet(path, text_column, keep_row_groups)
-    elif suffix == ".arrow":
-        yield from _split_arrow(path, text_column)
-    elif suffix in TEXT_SUFFIXES:
-        yield from _split_lines(TextChunk(path, 0, 0))
+        with files.report_corruption(path):
+            metadata = pq.read_metadata(files.decompress_file(path))
+        column = _select_schema_column(path, metadata.schema.to_arrow_schema(), text_column)
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        if keep_row_groups or all(
+            group.total_byte_size <= MAX_ROW_GROUP_BYTES and group.num_rows <= MAX_ROW_GROUP_ROWS
+            for group in groups
+        ):
+            sizes = enumerate(group.total_byte_size for group in groups)
+            return (ParquetChunk(path, index, size, column=column) for index, size in sizes)
     else:
-        yield from _split_lines(_open_record_file(path, text_column))
+        column = _select_record_column(path, text_column)
+        if suffix not in records.DELIMITERS and json_reader.is_json_lines(path):
+            return _split_lines(JsonLinesChunk(path, 0, 0, column=column))
+    converted_path = _convert_to_jsonl(path.absolute(), files.get_file_version(path), column)
+    return _split_lines(JsonLinesChunk(path, 0, 0, column=column, converted_path=converted_path))
 
 
 def _split_lines(template: CorpusChunk) -> Iterator[CorpusChunk]:
@@ -291,31 +295,6 @@ def _split_lines(template: CorpusChunk) -> Iterator[CorpusChunk]:
     for index, start in enumerate(range(0, size, CHUNK_BYTES)):
         byte_count = min(CHUNK_BYTES, size - start)
         yield dataclasses.replace(template, index=index, byte_count=byte_count)
-
-
-def _select_schema_column(path: Path, schema: pa.Schema, text_column: str | None) -> str:
-    types = get_schema_types(schema)
-    column = select_text_column(path, types, text_column)
-    if types[column] not in ("string", "null"):
-        raise make_column_error(path, types, column)
-    return column
-
-
-def _split_parquet(
-    path: Path, text_column: str | None, keep_row_groups: bool
-) -> Iterator[CorpusChunk]:
-    with records.report_corruption(path):
-        metadata = pq.read_metadata(files.decompress_file(path))
-    column = _select_schema_column(path, metadata.schema.to_arrow_schema(), text_column)
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    if keep_row_groups or all(
-        group.total_byte_size <= MAX_ROW_GROUP_BYTES and group.num_rows <= MAX_ROW_GROUP_ROWS
-        for group in groups
-    ):
-        for index, group in enumerate(groups):
-            yield ParquetChunk(path, index, group.total_byte_size, column=column)
-    else:
-        yield from _split_lines(_open_copy(path, column))
 
 
 def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
@@ -328,34 +307,6 @@ def _split_arrow(path: Path, text_column: str | None) -> Iterator[CorpusChunk]:
         for row_range in itertools.pairwise([0, *stops]):
             part_bytes = byte_count // part_count
             yield ArrowChunk(path, position, part_bytes, column=column, row_range=row_range)
-
-
-def _open_record_file(path: Path, text_column: str | None) -> JsonLinesChunk:
-    """Returns the template of a JSON, CSV or TSV file's chunks. JSON lines are read in place."""
-    is_csv = files.get_file_suffix(path) in records.DELIMITERS
-    expected_column, column = text_column or DEFAULT_TEXT_COLUMN, ""
-    sample = _iterate_sample(path, expected_column)
-    if types := infer_record_types(sample, has_string_cells=is_csv):
-        column = select_text_column(path, types, text_column)
-    if not is_csv and json_reader.is_json_lines(path):
-        return JsonLinesChunk(path, 0, 0, column=column)
-    return _open_copy(path, column)
-
-
-def _open_copy(path: Path, column: str) -> JsonLinesChunk:
-    converted_path = _convert_to_jsonl(path.absolute(), files.get_file_version(path), column)
-    return JsonLinesChunk(path, 0, 0, column=column, converted_path=converted_path)
-
-
-def _iterate_sample(path: Path, expected_column: str) -> Iterator[dict]:
-    """Yields the objects at the start of a file, up to the first that has `expected_column`."""
-    for location, record in itertools.islice(records.read_records(path), SAMPLE_RECORD_COUNT):
-        if isinstance(record, dict):
-            yield record
-            if expected_column in record:
-                return
-        elif not isinstance(record, str | None):
-            raise make_record_error(location, expected_column)
 
 
 @functools.cache

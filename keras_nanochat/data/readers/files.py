@@ -1,5 +1,6 @@
 """Opening data files: decompression, decoding and temporary copies."""
 
+import atexit
 import contextlib
 import errno
 import functools
@@ -22,12 +23,18 @@ _CONTROL_BYTES = bytes([*range(0x09), *range(0x0E, 0x1A), *range(0x1C, 0x20)])
 MAX_CONTROL_BYTE_FRACTION = 1 / 16
 
 
-def make_corrupt_file_error(path: Path, error: Exception) -> ValueError:
-    """Returns the error for a parquet, Arrow or gzip file that cannot be read."""
-    format_name = "gzip" if path.suffix.lower() == ".gz" else get_file_suffix(path)[1:]
-    return ValueError(
-        f"{path} is a corrupt {format_name} file ({error}). Copy or download it again."
-    )
+@contextlib.contextmanager
+def report_corruption(path: Path) -> Iterator[None]:
+    """Converts the errors for a corrupt parquet, Arrow or gzip file at `path` to `ValueError`."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None):  # An error of the file system, such as a full disk.
+            raise
+        format_name = "gzip" if path.suffix.lower() == ".gz" else get_file_suffix(path)[1:]
+        raise ValueError(
+            f"{path} is a corrupt {format_name} file ({error}). Copy or download it again."
+        ) from None
 
 
 def make_encoding_error(location: str) -> ValueError:
@@ -58,24 +65,21 @@ def has_invalid_bytes(text: str) -> bool:
     return False
 
 
-@functools.cache
-def _get_temporary_root() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="keras_nanochat_")
-
-
 @contextlib.contextmanager
 def create_temporary_file(name: str, source: object) -> Iterator[Path]:
     """Yields a new path for a copy of `source`, which is deleted at process exit or on an error."""
-    directory = Path(tempfile.mkdtemp(dir=_get_temporary_root().name))
+    directory = Path(tempfile.mkdtemp(prefix="keras_nanochat_"))
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
     try:
         yield directory / name
     except BaseException as error:
         shutil.rmtree(directory, ignore_errors=True)
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(
-                f"Could not write a temporary copy of {source} into {directory}: {error}. Set "
-                "TMPDIR to a directory with enough free space, or pass parquet or uncompressed "
-                "JSONL files, which are read in place."
+                error.errno,
+                f"Could not write a temporary copy of {source} into {directory}, which is full. "
+                "Set TMPDIR to a directory with enough free space, or pass parquet or uncompressed "
+                "JSONL files, which are read in place.",
             ) from None
         raise
 
@@ -84,10 +88,8 @@ def get_uncompressed_size(path: Path) -> int:
     """Returns the size in bytes of a file's contents, without gzip or parquet compression."""
     if get_file_suffix(path) != ".parquet":
         return decompress_file(path).stat().st_size
-    try:
+    with report_corruption(path):
         metadata = pq.read_metadata(decompress_file(path))
-    except pa.ArrowException as error:
-        raise make_corrupt_file_error(path, error) from None
     return sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
 
 
@@ -106,13 +108,11 @@ def get_file_version(path: Path) -> tuple[int, ...]:
 
 @functools.cache
 def _decompress_gzip(path: Path, version: tuple[int, ...]) -> Path:
-    try:
-        with (
-            create_temporary_file("contents", path) as copy_path,
-            gzip.open(path) as source,
-            copy_path.open("wb") as copy,
-        ):
-            shutil.copyfileobj(source, copy)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise make_corrupt_file_error(path, error) from None
+    with (
+        report_corruption(path),
+        create_temporary_file("contents", path) as copy_path,
+        gzip.open(path) as source,
+        copy_path.open("wb") as copy,
+    ):
+        shutil.copyfileobj(source, copy)
     return copy_path

@@ -20,7 +20,6 @@ FILE_FORMAT_MAGIC = b"ARROW1"
 BATCH_ROW_COUNT = 64
 DELIMITERS = {".csv": ",;\t|", ".tsv": "\t"}  # The first is the default.
 _DELIMITER_LINE = re.compile(r'"?sep=(.)"?\s*')  # Excel's optional first line
-type Row = tuple[int, list[str] | csv.Error]  # a line number, and the fields that start on it
 type LocatedRecord = tuple[str, Any]  # A location for error messages, and an unvalidated record.
 
 
@@ -51,7 +50,7 @@ def read_records(
 
 
 def _read_table_rows(path: Path, columns: list[str] | None) -> Iterator[dict[str, object]]:
-    with report_corruption(path), contextlib.ExitStack() as stack:
+    with files.report_corruption(path), contextlib.ExitStack() as stack:
         if files.get_file_suffix(path) == ".arrow":
             batches = (batch for _, batch in read_arrow_batches(path))
         else:  # Without these options, pyarrow reads a whole row group into memory.
@@ -62,23 +61,12 @@ def _read_table_rows(path: Path, columns: list[str] | None) -> Iterator[dict[str
                 yield from batch.slice(start, BATCH_ROW_COUNT).to_pylist()
 
 
-@contextlib.contextmanager
-def report_corruption(path: Path) -> Iterator[None]:
-    """Converts pyarrow's errors for the parquet or Arrow file at `path` to `ValueError`."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, FileNotFoundError | PermissionError):
-            raise
-        raise files.make_corrupt_file_error(path, error) from None
-
-
 def read_arrow_batches(path: Path, start: int = 0) -> Iterator[tuple[int, pa.RecordBatch]]:
     """Yields each memory-mapped record batch with its position, which is a valid `start`.
 
     `datasets` writes Arrow's stream format, and Feather is its file format.
     """
-    with report_corruption(path), pa.memory_map(str(files.decompress_file(path))) as source:
+    with files.report_corruption(path), pa.memory_map(str(files.decompress_file(path))) as source:
         is_file_format = source.read(len(FILE_FORMAT_MAGIC)) == FILE_FORMAT_MAGIC
         source.seek(0)
         if is_file_format:
@@ -97,20 +85,13 @@ def _read_csv(path: Path) -> Iterator[tuple[str, dict[str, str] | ValueError]]:
     """Yields each row as strings by column name, or as the `ValueError` that it causes."""
     csv.field_size_limit(max(csv.field_size_limit(), files.MAX_RECORD_BYTES))
     separator = _find_separator(path)
-    delimiter = separator[0]
-    is_tsv = delimiter == "\t" or files.get_file_suffix(path) == ".tsv"
+    is_tsv = separator[0] == "\t" or files.get_file_suffix(path) == ".tsv"
     is_quoted = not is_tsv or _has_quoted_fields(path, separator)
     header: list[str] = []
     for line, fields in _read_rows(path, separator, is_quoted):
         location = f"{path}, line {line}"
-        if isinstance(fields, csv.Error):  # The start of the next row is unknown.
-            raise ValueError(
-                f"{location}, starts a row that is not valid CSV ({fields}). Enclose a field that "
-                "has a quote in quotes, and double each quote inside it."
-            )
         if not header:
-            header = _parse_header(location, fields)
-            header_line = line
+            header, header_line = _parse_header(location, fields), line
         elif any(map(files.has_invalid_bytes, fields)):
             yield location, files.make_encoding_error(location)
         elif not any(fields):
@@ -119,7 +100,7 @@ def _read_csv(path: Path) -> Iterator[tuple[str, dict[str, str] | ValueError]]:
             message = (
                 f"{location}, has {len(fields)} fields, and the header on line {header_line} has "
                 f"{len(header)}. The first row must name the columns, and a field that contains "
-                f"{delimiter!r} must be in quotes."
+                f"{separator[0]!r} must be in quotes."
             )
             yield location, ValueError(message)
         else:
@@ -133,8 +114,6 @@ def _has_quoted_fields(path: Path, separator: str) -> bool:
     widths: collections.Counter[int] = collections.Counter()  # of the lines that start in quotes
     header_width, open_line, longest_span, line = 0, None, 0, 0
     for line, cells in _read_rows(path, separator, is_quoted=False):
-        if isinstance(cells, csv.Error):
-            return True
         # A writer that quotes fields doubles every quote that does not start or end one.
         if any('"' in cell.replace('""', "").strip()[1:-1] for cell in cells):
             return False
@@ -146,7 +125,9 @@ def _has_quoted_fields(path: Path, separator: str) -> bool:
             open_line = None if open_line else line
     if header_width > 1 and widths[header_width] > widths.total() / 2:
         return False  # Those lines are rows.
-    if any(isinstance(row, csv.Error) for _, row in _read_rows(path, separator, is_quoted=True)):
+    try:
+        collections.deque(_read_rows(path, separator, is_quoted=True), maxlen=0)
+    except ValueError:
         return False
     if header_width == 1 and longest_span > line / 2:
         raise ValueError(
@@ -183,8 +164,8 @@ def _find_separator(path: Path) -> str:
     return f"{delimiter} " if has_spaces else delimiter
 
 
-def _read_rows(path: Path, separator: str, is_quoted: bool) -> Iterator[Row]:
-    """Yields the rows other than blank lines, up to and including the first syntax error."""
+def _read_rows(path: Path, separator: str, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yields the line number and the fields of each row that is not a blank line."""
     with files.open_text(path) as file:
         has_delimiter_line = bool(_DELIMITER_LINE.fullmatch(file.readline(16)))
         if not has_delimiter_line:
@@ -203,5 +184,8 @@ def _read_rows(path: Path, separator: str, is_quoted: bool) -> Iterator[Row]:
                 if len(fields) > 1 or "".join(fields).strip():
                     yield line, fields
                 line = first_line + reader.line_num
-        except csv.Error as error:
-            yield line, error
+        except csv.Error as error:  # The start of the next row is unknown.
+            raise ValueError(
+                f"{path}, line {line}, starts a row that is not valid CSV ({error}). Enclose a "
+                "field that has a quote in quotes, and double each quote inside it."
+            ) from None
