@@ -21,6 +21,7 @@ from fsspec.registry import _registry
 from helpers import build_tiny_lm, generate_stories, run_script, write_bundle
 
 import keras_nanochat as kn
+from keras_nanochat.data.conversations.records import check_conversations
 from keras_nanochat.data.discovery import climbmix, resolve
 from keras_nanochat.data.discovery.corpus import find_corpus_splits, load_corpus
 from keras_nanochat.evaluation import core
@@ -111,6 +112,13 @@ def test_bucket_is_mirrored_and_kept_up_to_date(bucket):
         load_corpus("gs://b/absent")
 
 
+def test_metadata_of_a_saved_dataset_in_a_bucket_is_not_a_conversation(bucket):
+    contents = {"chats.jsonl": b'{"prompt": "Q", "answer": "A"}', "dataset_info.json": b"{}"}
+    contents["state.json"] = b'{"_fingerprint": "a"}'
+    bucket.pipe({f"gs://b/saved/{name}": content for name, content in contents.items()})
+    assert check_conversations("gs://b/saved") == 1
+
+
 def test_tokenizer_trains_from_a_bucket(bucket):
     bucket.pipe("gs://b/a.csv", b"title,body\n" + b"dog dog,cat cat\n" * 100)
     bucket.pipe("gs://b/README.md", b"dog dog")
@@ -165,6 +173,18 @@ def test_hub_configurations_are_not_mixed(hub):
     configs[0]["default"] = True
     assert read_documents("me/stories") == ["en/a.txt"]
     assert read_documents("me/stories", "validation") == ["en/b.txt"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"), [("*.txt", ["a.txt", "ba.txt"]), ("**/a.txt", ["a.txt", "x/y/a.txt"])]
+)
+def test_card_patterns_have_the_meaning_of_globs(hub, pattern, expected):
+    names = ["a.txt", "ba.txt", "reserved/c.txt", "x/y/a.txt"]
+    hub.repositories["datasets/me/stories"] = {name: name.encode() for name in names}
+    files = [{"split": "train", "path": pattern}, {"split": "test", "path": "reserved/*"}]
+    hub.cards["me/stories"] = {"configs": [{"config_name": "default", "data_files": files}]}
+    assert read_documents("me/stories") == expected
+    assert read_documents("me/stories", "validation") == ["reserved/c.txt"]
 
 
 def test_local_path_is_never_a_hub_id(tmp_path, monkeypatch):

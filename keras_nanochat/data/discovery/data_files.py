@@ -101,18 +101,13 @@ def select_files(root: Path, sizes: Mapping[Path, int], kind: DataKind) -> FileS
     An entry of `skipped` is a directory if everything below it is skipped for the same reason.
     """
     files = sorted(sizes)
-    names_by_directory = collections.defaultdict(set)
+    names_by_directory: dict[Path, set[str]] = collections.defaultdict(set)
     for file in files:
         for path in get_path_components(root, file):
             names_by_directory[path.parent].add(path.name)
-    output_directories = {
-        directory
-        for directory, names in names_by_directory.items()
-        if any(marker <= names for marker in OUTPUT_MARKERS)
-    }
     candidates, skipped = [], {}
     for file in files:
-        if entry := _find_skipped_entry(root, file, output_directories, kind.suffixes):
+        if entry := _find_skipped_entry(root, file, names_by_directory, kind.suffixes):
             skipped[entry[0]] = entry[1]
         else:
             candidates.append(file)
@@ -176,20 +171,21 @@ def _is_hidden(name: str) -> bool:
 
 
 def _find_skipped_entry(
-    root: Path, file: Path, output_directories: Collection[Path], suffixes: Collection[str]
+    root: Path, file: Path, names_by_directory: Mapping[Path, set[str]], suffixes: Collection[str]
 ) -> tuple[Path, str] | None:
     """Returns `file` or its outermost directory that is not data, and the reason."""
     for path in get_path_components(root, file):
         if _is_hidden(path.name):
             return path, "hidden"
-        if path in output_directories or (root in output_directories and path.name in OUTPUT_NAMES):
+        names = names_by_directory.get(path, set())
+        directories = [names, names_by_directory[root]] if path.name in OUTPUT_NAMES else [names]
+        if any(marker <= entries for marker in OUTPUT_MARKERS for entries in directories):
             return path, "run output"
     suffix = get_file_suffix(file)
     if suffix not in RECORD_FILE_SUFFIXES and _DOCUMENTATION_PATTERN.search(f"{file.stem}."):
         return file, "documentation"
-    if _METADATA_PATTERN.fullmatch(file.name):
-        return file, "metadata"
-    if file.name == "state.json" and file.with_name("dataset_info.json").exists():
+    is_state = file.name == "state.json" and "dataset_info.json" in names_by_directory[file.parent]
+    if is_state or _METADATA_PATTERN.fullmatch(file.name):
         return file, "metadata"
     return None if suffix in suffixes else (file, "unsupported format")
 

@@ -1,18 +1,18 @@
 """Converts every kind of `data` argument to a local path. Remote data is kept in a cache."""
 
-import fnmatch
 import functools
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import filelock
 import fsspec
 import huggingface_hub
+from fsspec.utils import glob_translate
 
 from keras_nanochat.data.discovery import data_files
 from keras_nanochat.data.readers.files import create_temporary_file
@@ -162,17 +162,15 @@ def _synchronize_files(source: str, directory: Path, listing: Listing) -> None:
 
 
 def _list_bucket_files(url: str) -> Listing:
-    protocol = url.partition("://")[0]
-    if protocol in ("http", "https"):
-        raise ValueError(
-            f"data={url} is a web address. Download the file and pass its path, or pass a Hub "
-            "dataset as owner/name."
-        )
     try:
+        if url.startswith(("http://", "https://")):
+            raise ValueError("it is a web address")
         filesystem, root = fsspec.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        hint = "Install gcsfs." if protocol in ("gs", "gcs") else "Pass a local path or gs:// URL."
-        raise ValueError(f"data={url} cannot be opened: {error}. {hint}") from None
+        raise ValueError(
+            f"data={url} cannot be opened: {error}. Pass a local path, a Hub dataset as "
+            "owner/name, or a gs:// URL, which needs the `gcs` extra."
+        ) from None
     filesystem.invalidate_cache()
     hint = "Check the URL, the credentials and the network connection."
     entries = retry_download(lambda: filesystem.find(root, detail=True), url, hint)
@@ -212,14 +210,14 @@ def _list_hub_files(source: str, cache: Path) -> Listing:
         Path(staged_path).replace(path)
 
     configs = info.card_data and info.card_data.to_dict().get("configs")
-    patterns = {"*": ""} if subdirectory or not configs else _get_patterns(repository, configs)
+    patterns = {"**": ""} if subdirectory or not configs else _get_patterns(repository, configs)
     # The directory of a declared split assigns its files to it, whatever their names are.
     return {
         split / Path(file.rfilename).relative_to(subdirectory): RemoteFile(
             file.size or 0, str(file.blob_id), functools.partial(download_file, file.rfilename)
         )
         for file in info.siblings or ()
-        for split in {s for p, s in patterns.items() if fnmatch.fnmatchcase(file.rfilename, p)}
+        for split in {s for p, s in patterns.items() if re.match(glob_translate(p), file.rfilename)}
         if Path(file.rfilename).is_relative_to(subdirectory)
     }
 
@@ -238,12 +236,11 @@ def _get_patterns(repository: str, configs: list[Mapping]) -> dict[str, str]:
 
 
 def _parse_config(config: Mapping) -> dict[str, str]:
-    def iterate_patterns(value: str | list | Mapping, split: str) -> Iterator[tuple[str, str]]:
-        if isinstance(value, str):
-            yield Path(config.get("data_dir", ""), value.replace("**/", "*")).as_posix(), split
-        elif isinstance(value, Mapping):
-            yield from iterate_patterns(value["path"], re.sub(r"\W", "_", str(value["split"])))
-        else:
-            yield from (pair for item in value for pair in iterate_patterns(item, split))
-
-    return dict(iterate_patterns(config.get("data_files") or "*", ""))
+    """Returns the split of each pattern. An entry is a pattern, or has a "split" and a "path"."""
+    patterns, entries = {}, config.get("data_files") or "**"
+    for entry in entries if isinstance(entries, list) else [entries]:
+        paths, split = (entry, "") if isinstance(entry, str) else (entry["path"], entry["split"])
+        for path in [paths] if isinstance(paths, str) else paths:
+            pattern = Path(config.get("data_dir", ""), path).as_posix()
+            patterns[pattern] = re.sub(r"\W", "_", str(split))
+    return patterns

@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -131,7 +131,8 @@ def find_splits(
     for file in files:
         if file.resolve() not in reserved_paths:
             groups[labels[file]].append(file)
-    _check_ambiguous_fraction(root, groups["ambiguous"], files)
+    if groups["ambiguous"]:
+        _check_ambiguous_fraction(root, groups["ambiguous"], files)
     validation = validation_files or groups["validation"]
     fallback = [] if validation else groups["test"] or groups["ambiguous"]
     validation = validation or fallback
@@ -145,12 +146,7 @@ def label_files(root: Path, files: Sequence[Path]) -> dict[Path, str]:
     if list(files) == [root]:
         return {root: "train"}
     components = {file: data_files.get_path_components(root, file) for file in files}
-    stems_by_parent: dict[Path, dict[Path, str]] = collections.defaultdict(dict)
-    for path in itertools.chain(*components.values()):
-        stems_by_parent[path.parent][path] = _get_stem(path)
-    labels: dict[Path, str] = {}
-    for stems in stems_by_parent.values():
-        labels |= _label_siblings(stems)
+    labels = _label_names(itertools.chain(*components.values()))
     return {
         file: min(
             (labels[path] for path in paths if path in labels),
@@ -177,13 +173,13 @@ def find_named_split(directory: Path, split: str) -> list[Path]:
     `split` plus shard suffixes takes precedence, so that a variant such as `test_socratic.jsonl`
     is not mixed into `test.jsonl`.
     """
-    stems = {
-        path: _get_stem(path)
+    paths = [
+        path
         for path in sorted(directory.glob("[!.]*"))
         if path.is_dir() or get_file_suffix(path) in data_files.RECORD_FILE_SUFFIXES
-    }
-    entries = [path for path, stem in stems.items() if _is_split_name(stem, split)]
-    entries = entries or [path for path, label in _label_siblings(stems).items() if label == split]
+    ]
+    entries = [path for path in paths if _is_split_name(_get_stem(path), split)]
+    entries = entries or [path for path, label in _label_names(paths).items() if label == split]
     files = [f for entry in entries for f in data_files.list_files(entry, data_files.CONVERSATIONS)]
     if split == "train":
         return [file for file, label in label_files(directory, files).items() if label == split]
@@ -216,26 +212,24 @@ def _get_name_patterns(stem: str) -> Iterator[tuple[tuple[str, ...], str]]:
             yield (*words[:index], "*", *words[index + 1 :]), SPLIT_BY_WORD[word]
 
 
-def _label_siblings(stems: dict[Path, str]) -> dict[Path, str]:
-    """Labels the entries of one directory. An entry whose name implies no split is omitted."""
-    patterns = {path: list(_get_name_patterns(stem)) for path, stem in stems.items()}
-    splits_by_pattern = collections.defaultdict(set)
-    for path_patterns in patterns.values():
-        for pattern, split in path_patterns:
-            splits_by_pattern[pattern].add(split)
-    labels = {}
+def _label_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """Labels each path by its name and those of its siblings, unless they imply no split."""
+    patterns = {path: list(_get_name_patterns(_get_stem(path))) for path in dict.fromkeys(paths)}
+    sibling_splits = collections.defaultdict(set)
     for path, path_patterns in patterns.items():
-        if not path_patterns:
-            continue
-        splits = [s for word, s in SPLIT_BY_WORD.items() if _is_split_name(stems[path], word)]
+        for pattern, split in path_patterns:
+            sibling_splits[path.parent, pattern].add(split)
+    labels = {}
+    for path in filter(patterns.get, patterns):
+        splits = [s for word, s in SPLIT_BY_WORD.items() if _is_split_name(_get_stem(path), word)]
         splits += [
             split
-            for pattern, split in path_patterns
-            if {"train"} < splits_by_pattern[pattern]  # `train` and at least one other split
+            for pattern, split in patterns[path]
+            if {"train"} < sibling_splits[path.parent, pattern]  # `train` and another split
         ]
         if splits:
             labels[path] = min(splits, key=LABEL_PRECEDENCE.index)
-        elif any(split != "train" for _, split in path_patterns):
+        elif any(split != "train" for _, split in patterns[path]):
             labels[path] = "ambiguous"
     return labels
 
@@ -243,8 +237,6 @@ def _label_siblings(stems: dict[Path, str]) -> dict[Path, str]:
 def _check_ambiguous_fraction(
     root: Path, ambiguous_files: Sequence[Path], files: Sequence[Path]
 ) -> None:
-    if not ambiguous_files:
-        return
     sizes = {file: get_uncompressed_size(file) for file in files}
     ambiguous_size, total_size = sum(sizes[file] for file in ambiguous_files), sum(sizes.values())
     if ambiguous_size > data_files.MAX_UNUSED_FRACTION * total_size:
