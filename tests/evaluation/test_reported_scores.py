@@ -37,7 +37,7 @@ def test_gsm8k_answer_matches_a_correct_reply(tmp_path, answer):
 
 @pytest.mark.parametrize("answer", ["It is 7.", "####7", "#### $7", "#### 1/2", "#### 7.", "1,5"])
 def test_gsm8k_answer_that_cannot_be_graded_is_rejected(tmp_path, answer):
-    with pytest.raises(ValueError, match=r"test.jsonl, line 1, .* end in '#### ' and a number"):
+    with pytest.raises(ValueError, match=r"test.jsonl, line 1: .* end in '#### ' and a number"):
         load_problem(tmp_path, "gsm8k", question="?", answer=answer)
 
 

@@ -21,7 +21,7 @@ from keras_nanochat.tokenizer.messages import Turn, render_turns
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
 from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.logging import logger
-from keras_nanochat.utils.processes import THREAD_COUNT, prefetch_map
+from keras_nanochat.utils.processes import map_in_threads
 
 TOKENIZE_BATCH_SIZE = 256
 # These counts are always reported, and the others only if they are not 0.
@@ -140,16 +140,11 @@ def tokenize_conversations(
     """
     encoder = ConversationEncoder(tokenizer, (sequence_length or math.inf) + 1)
     collector = skipped or SkippedRecords()
-
-    def encode_group(group: Sequence[Conversation]) -> list[TokenizedRecord]:
-        return list(map(encoder.encode_conversation, group))
-
-    groups = itertools.batched(parse_conversations(records, collector), TOKENIZE_BATCH_SIZE)
-    results = prefetch_map(encode_group, groups, THREAD_COUNT, THREAD_COUNT)
-    tokenized_records = list(itertools.chain.from_iterable(results))
+    conversations = parse_conversations(records, collector)
+    results = list(map_in_threads(encoder.encode_conversation, conversations, TOKENIZE_BATCH_SIZE))
     if skipped is None:
         collector.log_summary()
-    return tokenized_records
+    return results
 
 
 def truncate_records(

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,12 +72,11 @@ class SkippedRecords:
     """Counts empty records, invalid records and unused fields.
 
     Attributes:
-        skip_invalid: Whether an invalid record is counted, or raises. None where the caller has no
-            such option, so that the error does not suggest it.
+        skip_invalid: Whether an invalid record is counted, or raises.
         unused_fields: For each field that was not read, the number of records that have it.
     """
 
-    skip_invalid: bool | None = None
+    skip_invalid: bool = False
     empty_count: int = 0
     invalid_count: int = 0
     unused_fields: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -85,11 +84,23 @@ class SkippedRecords:
     def add_invalid(self, error: ValueError) -> None:
         """Counts or raises `error`, which names the record's location."""
         if not self.skip_invalid:
-            hint = "" if self.skip_invalid is None else " --skip-invalid skips such records."
-            raise ValueError(f"{error}{hint}") from None
+            raise ValueError(f"{error} `sft` and `rl` skip it with --skip-invalid.") from None
         self.invalid_count += 1
         if self.invalid_count <= MAX_LOGGED_ERRORS:
             logger.warning(f"Skipped {error}")
+
+    def parse_records(
+        self, records: Iterable[LocatedRecord], parse: Callable[[object], object]
+    ) -> Iterator[LocatedRecord]:
+        """Applies `parse`, which returns None for an empty record and raises for an invalid one."""
+        for location, record in records:
+            try:
+                if (result := parse(record)) is None:
+                    self.empty_count += 1
+                else:
+                    yield location, result
+            except (ValueError, RecursionError) as error:
+                self.add_invalid(ValueError(f"{location}: {error}"))
 
     def build_summary(self, splits: DataSplits | None = None) -> dict[str, object]:
         """Returns these counts and those of the files, for a summary. Zeros are omitted."""
@@ -130,15 +141,7 @@ def parse_conversations(
 ) -> Iterator[Conversation]:
     """Yields the conversations in `records`, and reports every other record to `skipped`."""
     boolean_fields: set[str] = set()
-    for location, record in records:
-        try:
-            conversation = parse_conversation(record)
-        except (ValueError, RecursionError) as error:
-            skipped.add_invalid(ValueError(f"{location}: {error}"))
-            continue
-        if conversation is None:
-            skipped.empty_count += 1
-            continue
+    for location, conversation in skipped.parse_records(records, parse_conversation):
         skipped.unused_fields.update(conversation.unused_fields)
         boolean_fields.update(conversation.labels)
         if names := boolean_fields & skipped.unused_fields.keys():
@@ -262,7 +265,7 @@ def read_conversations(
         yield from read_records(file, skipped.add_invalid if skipped else None)
 
 
-def check_conversations(data: DataSource, skip_invalid: bool | None = None) -> int:
+def check_conversations(data: DataSource, skip_invalid: bool = False) -> int:
     """Validates the conversations that `sft` would read, and returns the training split's count."""
     splits, skipped = find_conversation_splits(resolve_source(data)), SkippedRecords(skip_invalid)
     training_count, _ = (

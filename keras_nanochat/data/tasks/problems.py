@@ -1,7 +1,8 @@
 """The training and validation problems of `rl`."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -14,7 +15,6 @@ from keras_nanochat.data.discovery.splits import (
     find_named_split,
     select_holdout_indices,
 )
-from keras_nanochat.data.readers.records import LocatedRecord
 from keras_nanochat.data.tasks import tasks
 from keras_nanochat.tokenizer.messages import Turn, read_fields
 
@@ -96,10 +96,10 @@ def load_prompts(
 ) -> ProblemSet:
     """Returns the valid problems of a list or a source, unchanged, for a user's reward function."""
     if not is_source(problems):
-        return ProblemSet(_select_prompts(_read_all_records(problems, skipped), skipped), [], None)
+        return ProblemSet(load_validation_problems(problems, False, skipped), [], None)
     splits = splits or records.find_conversation_splits(resolve_source(problems))
     train, validation = (
-        _select_prompts(read_conversations(files, skipped), skipped)
+        [x for _, x in skipped.parse_records(read_conversations(files, skipped), _check_prompt)]
         for files in (splits.train, splits.validation if validate else [])
     )
     return ProblemSet(train, validation, splits)
@@ -109,27 +109,14 @@ def load_validation_problems(
     problems: Iterable | DataSource, is_gsm8k: bool, skipped: SkippedRecords
 ) -> list:
     """Returns the valid problems of a list, or of all the files of a source."""
-    located_records = _read_all_records(problems, skipped)
-    if is_gsm8k:
-        return [problem for _, problem in tasks.convert_records(RL_TASK, located_records, skipped)]
-    return _select_prompts(located_records, skipped)
-
-
-def _read_all_records(
-    problems: Iterable | DataSource, skipped: SkippedRecords
-) -> Iterator[LocatedRecord]:
     if is_source(problems):
-        return read_conversations(list_files(resolve_source(problems), CONVERSATIONS), skipped)
-    return ((f"Problem {index}", problem) for index, problem in enumerate(cast(Iterable, problems)))
+        rows = read_conversations(list_files(resolve_source(problems), CONVERSATIONS), skipped)
+    else:
+        rows = ((f"Problem {index}", x) for index, x in enumerate(cast(Iterable, problems)))
+    parse = functools.partial(tasks.parse_problem, RL_TASK) if is_gsm8k else _check_prompt
+    return [problem for _, problem in skipped.parse_records(rows, parse)]
 
 
-def _select_prompts(located_records: Iterable[LocatedRecord], skipped: SkippedRecords) -> list:
-    problems = []
-    for location, problem in located_records:
-        try:
-            parse_prompt(problem)
-        except ValueError as error:
-            skipped.add_invalid(ValueError(f"{location}: {error}"))
-        else:
-            problems.append(problem)
-    return problems
+def _check_prompt(problem: object) -> object:
+    parse_prompt(problem)
+    return problem

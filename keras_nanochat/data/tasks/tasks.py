@@ -3,7 +3,7 @@
 import fnmatch
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -140,28 +140,24 @@ def read_task(
 ) -> Iterator[LocatedRecord]:
     """Yields `(location, problem)` for each record in `files`, or reports it to `skipped`."""
     skipped = skipped or SkippedRecords()
-    return convert_records(name, read_conversations(files, skipped), skipped)
+    records = read_conversations(files, skipped)
+    return skipped.parse_records(records, functools.partial(parse_problem, name))
 
 
-def convert_records(
-    name: str, records: Iterable[LocatedRecord], skipped: SkippedRecords
-) -> Iterator[LocatedRecord]:
-    """Converts each of `records` to a problem of the task `name`, or reports it to `skipped`."""
+def parse_problem(name: str, row: object) -> Problem | None:
+    """Converts `row` to a problem of the task `name`, or returns None if it is empty."""
     source = TASK_SOURCES[name]
-    for location, row in records:
-        try:
-            if row is not None and not isinstance(row, Mapping):
-                raise TypeError("it is not an object")
-            if row is None or all(value in (None, "") for value in row.values()):
-                skipped.empty_count += 1
-                continue
-            problem = source.convert(dict(row))
-        except (LookupError, TypeError, ValueError) as error:
-            reason = f"it has no field {error}" if isinstance(error, KeyError) else error
-            message = f"{location}, is not a problem of {name}: {reason}."
-            skipped.add_invalid(ValueError(f"{message} See {source.repository} for the format."))
-        else:
-            yield location, problem
+    try:
+        if row is not None and not isinstance(row, Mapping):
+            raise TypeError("it is not an object")
+        if row is None or all(value in (None, "") for value in row.values()):
+            return None
+        return source.convert(dict(row))
+    except (LookupError, TypeError, ValueError) as error:
+        reason = f"it has no field {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"It is not a problem of {name}: {reason}. See {source.repository} for the format."
+        ) from None
 
 
 def load_task_files(
