@@ -80,17 +80,13 @@ class InputAdapter:
                 x = x.to_dict("list")
             elif len(x.columns) > 1:  # As an array, each cell of a DataFrame would be a text.
                 x = x.to_dict("records")
-        has_targets = y is not None or sample_weight is not None
-        if isinstance(x, list | tuple) and x and is_conversation(x[0]):
-            if has_targets:
-                raise ValueError("Conversations take neither `y` nor `sample_weight`.")
-            return self._adapt_iterable(x)
-        if is_in_memory(x):
+        has_conversations = isinstance(x, list | tuple) and x and is_conversation(x[0])
+        if is_in_memory(x) and not has_conversations:
             if is_text(x):
                 return self._adapt_texts(read_texts(x, y, sample_weight))
             return self._adapt_arrays(self._read_batch((x, y, sample_weight)))
-        if has_targets:
-            raise ValueError("A dataset must yield (x, y, sample_weight). Omit those arguments.")
+        if y is not None or sample_weight is not None:
+            raise ValueError("Omit `y` and `sample_weight` if `x` is conversations or a dataset.")
         if isinstance(x, Pretraining):
             if self.steps is None:
                 raise self._make_infinite_data_error()

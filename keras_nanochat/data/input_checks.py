@@ -180,12 +180,10 @@ def read_batch(
 
 def get_byte_count(leaf: object) -> int:
     """Returns the approximate memory of an array, a tensor or a Python value."""
-    if byte_count := getattr(leaf, "nbytes", None):
-        return byte_count
-    value = leaf.numpy() if hasattr(leaf, "numpy") else leaf
-    if isinstance(value, np.ndarray):
-        return sum(map(len, value.flat)) if value.dtype == object else value.nbytes
-    return sys.getsizeof(value)
+    if not hasattr(leaf, "shape"):
+        return sys.getsizeof(leaf)
+    array = _convert_to_array(leaf)
+    return sum(map(sys.getsizeof, array.flat)) if array.dtype == object else array.nbytes
 
 
 def get_dataset_length(dataset: Any) -> int | None:
@@ -222,10 +220,10 @@ def peek_epochs(
         while started_epochs or not is_iterator:
             yield started_epochs.pop() if started_epochs else _iterate_epoch(dataset)
             if not repeat:
-                raise ValueError(f"The data has fewer than `{steps_name}` batches. Reduce it.")
+                break
         raise ValueError(
-            f"The generator was exhausted before it yielded `{steps_name}` batches for every "
-            f"epoch. Omit `{steps_name}`, or make the generator repeat."
+            f"The data is exhausted: it has fewer than `{steps_name}` batches for every epoch. "
+            f"Reduce or omit `{steps_name}`, or make a generator repeat."
         )
 
     return first_element, iterate_epochs

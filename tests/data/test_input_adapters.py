@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from helpers import build_tiny_lm, generate_stories
 
+from keras_nanochat.data import input_adapters
 from keras_nanochat.data.input_adapters import InputAdapter, split_validation
 
 TEXTS = generate_stories(40)
@@ -96,3 +97,11 @@ def test_misaligned_token_columns_are_rejected(lm):
     ):
         with pytest.raises(ValueError, match=message):
             read_batches(lm, data)
+
+
+@pytest.mark.one_backend
+def test_buffer_limit_counts_the_texts_in_object_arrays(lm, monkeypatch):
+    monkeypatch.setattr(input_adapters, "MAX_BUFFERED_BYTES", 10_000)
+    batches = (np.array(["a" * 1000] * 2, dtype=object) for _ in range(20))
+    with pytest.raises(ValueError, match="too long to count"):
+        InputAdapter(lm)(batches)
