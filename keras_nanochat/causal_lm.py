@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -62,7 +62,6 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     backbone_cls = NanochatBackbone
     preprocessor_cls = NanochatCausalLMPreprocessor
     presets = NanochatBackbone.presets
-    test_function: Callable | None
     initial_model_hash: str | None = None  # of the weights before a run; `Checkpoint` sets it
 
     # These functions take the model as their first argument.
@@ -73,6 +72,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     train_step = backends.train_step.adapt_step(step.train_batch)
     test_step = backends.train_step.adapt_step(step.evaluate_batch)
     make_train_function = loop.make_train_function
+    make_test_function = loop.make_test_function
     make_predict_function = base.make_predict_function
     chat = generate_reply
     stream = stream_reply
@@ -85,6 +85,8 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
     export_to_transformers = export_transformers
     save = saving.save_model
     save_weights = saving.save_weights
+    _prepare_fit = training.prepare_fit
+    _build_dataset = staticmethod(training.build_dataset)
 
     def __init__(
         self,
@@ -223,10 +225,6 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
                 "Pass a Keras loss or a `keras_nanochat.TokenLoss` to `compile`."
             )
         return self.planner.resolve_plan(shape, training)
-
-    def make_test_function(self, force: bool = False) -> None:
-        if self.test_function is None or force:
-            self.test_function = backends.train_step.make_test_function(self)
 
     def predict(self, x: Any = None, batch_size: int | None = None, **kwargs: Any) -> np.ndarray:
         """Returns the logits of texts or token ids, as in keras-hub."""

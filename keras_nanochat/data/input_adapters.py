@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import keras
 import numpy as np
 
@@ -137,7 +138,7 @@ class InputAdapter:
         return self._adapt_arrays(self._pack_texts(texts, self._make_rng()))
 
     def _adapt_arrays(self, sequences: TrainingBatch) -> BatchDataset:
-        sequence_count, sequence_length = sequences[1].shape
+        sequence_count, sequence_length = _get_batch_shape(sequences)
         batch_size = min(self._max_batch_size, sequence_count)
 
         def iterate_batches() -> Iterator[TrainingBatch]:
@@ -145,7 +146,7 @@ class InputAdapter:
             while True:
                 yield from _split_into_batches(sequences, batch_size, rng)
 
-        arrays = (array.tobytes() for array in keras.tree.flatten(sequences))
+        arrays = (array.tobytes() for array in jax.tree.leaves(sequences))
         config: dict[str, object] = {"batch_size": batch_size, "seed": self.seed}
         get_config = _make_config_getter(config, arrays, "data")
         step_count, shape = -(-sequence_count // batch_size), (batch_size, sequence_length)
@@ -161,20 +162,21 @@ class InputAdapter:
         first_step = self.first_epoch * (self.steps or 0) if isinstance(dataset, Iterator) else 0
         first_element, epochs = input_checks.peek_epochs(dataset, self.steps_name, self.repeat)
         known_elements = dataset if isinstance(dataset, list | tuple) else [first_element]
-        first_inputs, is_token_row = _unpack_element(first_element)[0], _is_token_row(first_element)
-        if is_text(first_inputs) or is_conversation(first_element):
+        kind = self._classify_element(first_element)
+        if kind in ("text", "conversation"):
+            first_inputs = _unpack_element(first_element)[0]
             self.batch_size = self.batch_size or input_checks.get_text_batch_size(first_inputs)
-        if is_token_row or is_conversation(first_element):
+        if kind in ("row", "conversation"):
             if element_count == sys.maxsize:
                 raise ValueError("Conversations and rows are packed in advance. Remove `repeat`.")
             epoch = next(epochs())
             rows = list(epoch) if element_count else self._read_all_elements(epoch)
-            if not is_token_row:
+            if kind == "conversation":
                 return self._adapt_conversations(rows)
             columns = {name: [row[name] for row in rows] for name in rows[0]}
             columns["input_ids"] = list(map(np.asarray, columns["input_ids"]))
             return self._adapt_arrays(self._read_batch(columns))
-        if is_text(first_inputs):
+        if kind == "text":
             if self.steps is None:
                 return self._adapt_texts(list(_iterate_texts(dataset)))
             shape = self.batch_size or DEFAULT_BATCH_SIZE, get_sequence_length(self.lm)
@@ -187,13 +189,22 @@ class InputAdapter:
         def iterate_batches() -> Iterator[TrainingBatch]:
             return map(self._read_batch, itertools.chain.from_iterable(epochs()))
 
-        shape = self._read_batch(first_element)[1].shape
+        shape = _get_batch_shape(self._read_batch(first_element))
         self._check_batch_size(shape[0])
         step_count = element_count if element_count and element_count < sys.maxsize else 0
         batches = map(self._read_batch, known_elements)
-        arrays = (array.tobytes() for batch in batches for array in keras.tree.flatten(batch))
+        arrays = (array.tobytes() for batch in batches for array in jax.tree.leaves(batch))
         get_config = _make_config_getter({"batch shape": shape}, arrays)
         return IteratorDataset(iterate_batches, step_count, shape, get_config, first_step)
+
+    def _classify_element(self, element: object) -> str:
+        """Returns the kind of `element`. A "row" is one of a tokenized `datasets.Dataset`."""
+        ids = element.get("input_ids", []) if isinstance(element, Mapping) else []
+        if len(ids) > 0 and np.ndim(ids[0]) == 0:
+            return "row"
+        if is_conversation(element):
+            return "conversation"
+        return "text" if is_text(_unpack_element(element)[0]) else "batch"
 
     def _read_all_elements(self, dataset: Iterable) -> list:
         elements, byte_count = [], 0
@@ -267,15 +278,16 @@ def _take_characters(texts: Iterator[WeightedText], character_count: int) -> lis
 def _split_into_batches(
     sequences: TrainingBatch, batch_size: int, rng: np.random.Generator | None
 ) -> Iterator[TrainingBatch]:
-    order = rng.permutation(len(sequences[1])) if rng else np.arange(len(sequences[1]))
-    for start in range(0, len(order), batch_size):
-        yield datasets.map_batch(operator.itemgetter(order[start : start + batch_size]), sequences)
+    row_count = _get_batch_shape(sequences)[0]
+    order = rng.permutation(row_count) if rng else np.arange(row_count)
+    for start in range(0, row_count, batch_size):
+        yield jax.tree.map(operator.itemgetter(order[start : start + batch_size]), sequences)
 
 
-def _is_token_row(element: object) -> bool:
-    """Returns whether `element` is one row of a tokenized `datasets.Dataset`, and not a batch."""
-    ids = element.get("input_ids", []) if isinstance(element, Mapping) else []
-    return len(ids) > 0 and np.ndim(ids[0]) == 0
+def _get_batch_shape(batch: tuple) -> tuple[int, int]:
+    """Returns the first array's row count and its next dimension, which is 1 for a vector."""
+    row_count, length, *_ = *jax.tree.leaves(batch)[0].shape, 1
+    return row_count, length
 
 
 def _unpack_element(element: object) -> tuple:

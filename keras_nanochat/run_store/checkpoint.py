@@ -262,7 +262,7 @@ class Checkpoint(UpdateCallback):
             "settings": self.fingerprint | {"total steps": self.total_steps},
             "model": _describe_model(self._lm) if isinstance(self._lm, NanochatCausalLM) else {},
         }
-        if loss_scaler := self._lm.trainer_state.loss_scaler and get_active_loss_scaler(self._lm):
+        if loss_scaler := get_active_loss_scaler(self._lm):
             marker["loss_scaler"] = dataclasses.asdict(loss_scaler)
         directory = self.directory if self.stopped else self.scratch
         if self.stopped:  # Frees disk space if `scratch` has a later checkpoint.

@@ -27,6 +27,7 @@ from keras_nanochat.utils.integers import check_range, round_up
 from keras_nanochat.utils.logging import logger
 
 MAX_WARMUP_FRACTION = 0.1  # keeps a short `fit` from spending all its steps on warmup
+NOT_COMPILED_MESSAGE = "You must call `compile()` with an optimizer before training this model."
 
 type Results = float | list[float] | dict[str, float]
 
@@ -41,8 +42,10 @@ class ShardedDataset(BatchDataset):
         batch_tokens: The tokens in an unpadded batch over all processes.
     """
 
-    def __init__(self, source: BatchDataset, steps_per_epoch: int | None) -> None:
-        self.source, self.steps_per_epoch = source, steps_per_epoch or source.steps_per_epoch
+    def __init__(self, source: BatchDataset, adapter: InputAdapter) -> None:
+        self.source, self.steps_per_epoch = source, adapter.steps or source.steps_per_epoch
+        if source.steps_per_epoch and not adapter.repeat:
+            self.steps_per_epoch = min(self.steps_per_epoch, source.steps_per_epoch)
         self.on_policy, self.is_chat_data = source.on_policy, source.is_chat_data
         self.local_streams = source.local_streams
         self._shard_index, self._process_count = backends.distributed.get_data_shard()
@@ -108,10 +111,7 @@ class ValidationDataset(keras.utils.PyDataset):
 
 def build_dataset(adapter: InputAdapter, *data: object) -> ShardedDataset:
     """Returns the batches of `data`, which is `x` and optionally `y` and `sample_weight`."""
-    source, steps = adapter(*data), adapter.steps
-    if steps and source.steps_per_epoch and not adapter.repeat:
-        steps = min(steps, source.steps_per_epoch)
-    return ShardedDataset(source, steps)
+    return ShardedDataset(adapter(*data), adapter)
 
 
 def fit_model(
@@ -171,18 +171,30 @@ def fit_model(
     adapter = dataclasses.replace(
         adapter, seed=seed if shuffle else None, first_epoch=initial_epoch
     )
-    dataset = build_dataset(adapter, *data)
+    dataset = lm._build_dataset(adapter, *data)
     options: dict[str, Any] = {"validation_freq": validation_freq}
     if validation_data is not None:
         parts = unpack_validation_data(validation_data)
         validation_batch_size = validation_batch_size or batch_size
         adapter = InputAdapter(lm, validation_batch_size, validation_steps, "validation_steps")
-        is_iterator = isinstance(parts[0], Iterator)
-        options["validation_data"] = ValidationDataset(build_dataset(adapter, *parts), is_iterator)
+        validation, is_iterator = lm._build_dataset(adapter, *parts), isinstance(parts[0], Iterator)
+        options["validation_data"] = ValidationDataset(validation, is_iterator)
+    if not lm.compiled:
+        raise ValueError(NOT_COMPILED_MESSAGE)
+    lm._prepare_fit(dataset, initial_epoch, epochs, verbose)
+    with open_epoch_loop(lm, dataset, callbacks, initial_epoch, epochs, verbose) as keras_calls:
+        for arguments in keras_calls:
+            keras.Model.fit(lm, **arguments, **options)
+    return lm.history
 
+
+def prepare_fit(
+    lm: TrainableModel, dataset: ShardedDataset, initial_epoch: int, epochs: int, verbose: object
+) -> None:
+    """Selects the execution plan, builds the optimizer and starts its schedule."""
     total_steps, start_step = (n * dataset.steps_per_epoch for n in (epochs, initial_epoch))
     token_count = dataset.batch_tokens * (total_steps - start_step)
-    if lm.compiled and lm.planner.plan_run(token_count, is_masked=dataset.is_chat_data):
+    if lm.planner.plan_run(token_count, is_masked=dataset.is_chat_data):
         lm.train_function = None
     _prepare_training(lm, dataset.global_shape)
     if verbose != 0:
@@ -190,10 +202,6 @@ def fit_model(
     _start_schedule(lm, dataset.batch_tokens, total_steps, start_step)
     lm.trainer_state.has_constant_schedule = False
     lm.is_chat_model = lm.is_chat_model or dataset.is_chat_data
-    with open_epoch_loop(lm, dataset, callbacks, initial_epoch, epochs, verbose) as keras_calls:
-        for arguments in keras_calls:
-            keras.Model.fit(lm, **arguments, **options)
-    return lm.history
 
 
 def evaluate_model(
@@ -223,7 +231,7 @@ def evaluate_model(
     """
     if not isinstance(x, ValidationDataset):
         adapter = InputAdapter(lm, batch_size, steps)
-        x = ValidationDataset(build_dataset(adapter, x, y, sample_weight))
+        x = ValidationDataset(lm._build_dataset(adapter, x, y, sample_weight))
     return keras.Model.evaluate(lm, x, **kwargs)
 
 
@@ -256,7 +264,7 @@ def _reject_class_weight(class_weight: Mapping[int, float] | None) -> None:
 def _prepare_training(lm: TrainableModel, global_shape: tuple[int, int]) -> None:
     """Checks that `lm` can train on batches of `global_shape`, and builds its optimizer."""
     if not lm.compiled or lm.optimizer is None:
-        raise ValueError("You must call `compile()` with an optimizer before training this model.")
+        raise ValueError(NOT_COMPILED_MESSAGE)
     if not lm.trainable_weights:
         raise ValueError("No weight of this model is trainable. Unfreeze some, or enable LoRA.")
     if lm.backbone.get_int8_paths() and not lm.backbone.get_lora_layers():

@@ -24,18 +24,25 @@ def make_train_function(lm: TrainableModel, force: bool = False) -> None:
         lm.train_function = functools.partial(run_train_batch, lm, {})
 
 
+def make_test_function(lm: TrainableModel, force: bool = False) -> None:
+    """Sets the function that Keras's `evaluate` calls for each batch."""
+    if lm.test_function is None or force:
+        lm.test_function = backends.train_step.make_test_function(lm)
+
+
 def run_train_batch(lm: TrainableModel, compiled_steps: dict[tuple, Function], *args: Any) -> Any:
     """Runs `step.train_batch` until it fits in memory and, in float16, does not overflow.
 
     Without loss scaling, this does not wait for the device.
     """
-    inputs, targets, sample_weights = keras_compat.get_next_batch(args)
+    batch = keras_compat.get_next_batch(args)
     backend, scaler = backends.train_step, get_active_loss_scaler(lm)
-    key = targets.shape, scaler is None, keras_compat.get_trainable_paths(lm)
+    specs = tuple(x if x is None else (x.shape, x.dtype) for x in keras.tree.flatten(batch))
+    key = specs, scaler is None, keras_compat.get_trainable_paths(lm)
     scale = scaler.scale if scaler else 1.0
     while True:
-        scale_input = {"loss_scale": np.float32(scale)} if scaler else {}
-        batch = inputs | scale_input, targets, sample_weights
+        if scaler:
+            batch = batch[0] | {"loss_scale": np.float32(scale)}, *batch[1:]
         try:
             state = backend.get_state(lm)
             if key not in compiled_steps:
@@ -43,7 +50,10 @@ def run_train_batch(lm: TrainableModel, compiled_steps: dict[tuple, Function], *
                 compiled_steps[key] = backend.compile_train_step(lm, state, batch)
             logs, state = compiled_steps[key](state, batch)
         except StepMemoryError as error:
-            lm.planner.reduce_memory(targets.shape, str(error))
+            if not hasattr(lm, "planner"):  # A converted model has no micro-batches.
+                fix = "Reduce the batch size, and set the optimizer's gradient_accumulation_steps."
+                raise MemoryError(f"The step {error}. {fix}") from error
+            lm.planner.reduce_memory(batch[1].shape, str(error))
             continue
         backend.set_state(lm, state)
         has_overflow = bool(logs.pop("overflow", False))

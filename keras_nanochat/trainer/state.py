@@ -52,6 +52,8 @@ class TrainableModel(LanguageModel, Protocol):
 
     planner: ExecutionPlanner
     trainer_state: TrainerState
+    _build_dataset: Callable  # as `fit.build_dataset`; a converted model has its own
+    _prepare_fit: Callable  # as `fit.prepare_fit`
     # The attributes below are Keras's.
     compiled: bool
     stop_training: bool
@@ -60,6 +62,7 @@ class TrainableModel(LanguageModel, Protocol):
     trainable_weights: list[keras.Variable]
     history: keras.callbacks.History
     train_function: Callable | None
+    test_function: Callable | None
     get_metrics_result: Callable[[], dict]
 
     def get_execution_plan(self, shape: tuple[int, int], training: bool = True) -> ExecutionPlan:
@@ -68,4 +71,5 @@ class TrainableModel(LanguageModel, Protocol):
 
 def get_active_loss_scaler(lm: TrainableModel) -> LossScaler | None:
     """Returns the loss scaler if `lm` trains in float16."""
-    return lm.trainer_state.loss_scaler if lm.planner.select_dtype()[0] == "float16" else None
+    scaler = lm.trainer_state.loss_scaler
+    return scaler if scaler and lm.planner.select_dtype()[0] == "float16" else None

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import re
 import runpy
@@ -12,6 +13,7 @@ import pytest
 from helpers import UPSTREAM_CHECKPOINT, LossRecorder
 
 import keras_nanochat as kn
+from keras_nanochat import backends
 from keras_nanochat.cli.main import main
 from keras_nanochat.portability import convert
 
@@ -281,7 +283,21 @@ def test_invalid_use_raises(torch, models):
     with pytest.raises(ValueError, match="returns neither one scalar"):
         model.fit(x, verbose=0)
     with pytest.raises(ValueError, match="Pass `steps_per_epoch`"):
-        model.fit(iter([x]), verbose=0)
+        model.fit(itertools.repeat(torch.ones(2**20, 4)), verbose=0)
+    with pytest.raises(ValueError, match=r"one row count, and have \[2, 3\]"):
+        model.fit(x, x[:2], verbose=0)
+    kn.distribute(num_devices=2)
+    with pytest.raises(ValueError, match=r"has 3 rows\. Use a multiple of the mesh's 2 replicas"):
+        model.fit(x, verbose=0)
+
+
+def test_a_step_that_exceeds_the_memory_names_the_fix(torch, monkeypatch):
+    model = convert(torch.nn.Linear(4, 4), x := torch.ones(3, 4))
+    model.compile("sgd", "mse")
+    device = backends.devices.get_device_info()._replace(memory_bytes=1)
+    monkeypatch.setattr(backends.devices, "get_device_info", lambda: device)
+    with pytest.raises(MemoryError, match="gradient_accumulation_steps"):
+        model.fit(x, x, verbose=0)
 
 
 @pytest.mark.parametrize("function", ["build_language_model", "build_flash_attention"])

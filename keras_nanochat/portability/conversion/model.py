@@ -23,6 +23,8 @@ from keras_nanochat.portability.conversion import graph as graphs
 from keras_nanochat.portability.conversion import training
 from keras_nanochat.portability.conversion.attention import is_random
 from keras_nanochat.run_store.fingerprint import INITIAL_MODEL_KEY
+from keras_nanochat.trainer import loop
+from keras_nanochat.trainer.fit import evaluate_model, fit_model
 from keras_nanochat.trainer.objective import Objective
 from keras_nanochat.trainer.state import TrainerState
 from keras_nanochat.utils.hashing import compute_code_hash, compute_fingerprint
@@ -48,12 +50,13 @@ class ConvertedModel(keras.Model):
         report: The errors of the verification, and what became of each attention call.
     """
 
-    test_function: Any  # Keras's attribute
-    fit = training.fit_model
-    evaluate = training.evaluate_model
+    fit = fit_model
+    evaluate = evaluate_model
     train_step = train_step.adapt_step(training.train_batch)
-    make_train_function = training.make_train_function
+    make_train_function = loop.make_train_function
+    make_test_function = loop.make_test_function
     make_predict_function = base.make_predict_function
+    _build_dataset = training.ModuleDataset
 
     def __init__(
         self, module: torch.nn.Module, dtype: str, layout_map: LayoutMap | None, **attributes: Any
@@ -127,9 +130,9 @@ class ConvertedModel(keras.Model):
         if isinstance(self.optimizer, MuonAdamW):
             self.optimizer.matmul_dtype = self.compute_dtype
 
-    def make_test_function(self, force: bool = False) -> None:
-        if self.test_function is None or force:
-            self.test_function = train_step.make_test_function(self)
+    def _prepare_fit(self, *_: object) -> None:
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any
@@ -150,6 +153,7 @@ class ConvertedModel(keras.Model):
         """Identifies the model in a checkpoint by its graph, as initial weights may be random."""
         return {
             INITIAL_MODEL_KEY: compute_fingerprint([self.example_graph.module.code.encode()]),
+            "pretrained model": getattr(self.module, "name_or_path", None),  # of transformers
             "precision": self.compute_dtype,
             "loss code": compute_code_hash(self.loss),
         }
