@@ -286,8 +286,8 @@ def _split_into_batches(
 
 def _get_batch_shape(batch: tuple) -> tuple[int, int]:
     """Returns the first array's row count and its next dimension, which is 1 for a vector."""
-    row_count, length, *_ = *jax.tree.leaves(batch)[0].shape, 1
-    return row_count, length
+    shape = jax.tree.leaves(batch)[0].shape
+    return shape[0], shape[1] if len(shape) > 1 else 1
 
 
 def _unpack_element(element: object) -> tuple:
