@@ -286,6 +286,8 @@ def test_invalid_use_raises(torch, models):
         model.fit(itertools.repeat(torch.ones(2**20, 4)), verbose=0)
     with pytest.raises(ValueError, match=r"one row count, and have \[2, 3\]"):
         model.fit(x, x[:2], verbose=0)
+    with pytest.raises(ValueError, match="Use `save_weights`"):
+        model.save("model.keras")
     kn.distribute(num_devices=2)
     with pytest.raises(ValueError, match=r"has 3 rows\. Use a multiple of the mesh's 2 replicas"):
         model.fit(x, verbose=0)

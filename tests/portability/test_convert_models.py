@@ -93,6 +93,19 @@ def test_pretrained_model_converts(torch, name):
     assert bool(convert_and_lower(name, module, inputs)) == ("SmolLM2" in name)
 
 
+def test_pretrained_model_converts_with_bfloat16_weights(torch):
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        module = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
+    except OSError:
+        pytest.skip(f"{name} is not in the Hugging Face cache")
+    ids = torch.randint(1000, 5000, (2, 16))
+    report = kn.portability.convert(module, {"input_ids": ids, "labels": ids}).report
+    assert max(row["error"] for row in report["gradients"]) < 0.2
+
+
 @pytest.mark.parametrize("name", FORKS)
 def test_fork_converts_and_lowers_to_splash(torch, name, tmp_path):
     with build_fork(name, tmp_path) as module:

@@ -64,7 +64,8 @@ class ConvertedModel(keras.Model):
         policy = "mixed_bfloat16" if dtype == "bfloat16" else dtype
         super().__init__(name=type(module).__name__, dtype=policy, autocast=False)
         # Keras would wrap a module, and copy a dictionary, that is assigned as an attribute.
-        self.__dict__.update(attributes, module=module, _graphs={})
+        examples = dict(pytree.tree_flatten_with_path(attributes["example_inputs"])[0])
+        self.__dict__.update(attributes, module=module, _graphs={}, _examples=examples)
         self.trainer_state = TrainerState(Objective(), call_directly, loss_scaler=None)
         self.seed_generator = keras.random.SeedGenerator(torch.initial_seed() % 2**31, "random")
         tensors = graphs.get_tensors(module)
@@ -77,14 +78,13 @@ class ConvertedModel(keras.Model):
 
     def convert_inputs(self, inputs: Any) -> Any:
         """Returns `inputs` with arrays for tensors, and None for options such as `use_cache`."""
-        examples = _index_leaves(self.example_inputs)
 
         def convert_leaf(path: tuple, value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return graphs.convert_to_array(value)
             if value is None or hasattr(value, "shape"):
                 return value
-            if isinstance(example := examples.get(path), torch.Tensor) or value != example:
+            if isinstance(example := self._examples.get(path), torch.Tensor) or value != example:
                 raise ValueError(
                     f"inputs{pytree.keystr(path)} is {value!r:.80}. An input must be a tensor, an "
                     "array, or the value that it has in `example_inputs`."
@@ -97,10 +97,9 @@ class ConvertedModel(keras.Model):
 
     def _trace_graph(self, inputs: Any, training: bool) -> graphs.Graph:
         """Returns the module's graph for the shapes and dtypes of the arrays in `inputs`."""
-        examples = _index_leaves(self.example_inputs)
 
         def describe_leaf(path: tuple, value: Any) -> Any:
-            example = examples.get(path)
+            example = self._examples.get(path)
             if value is None:
                 return None if isinstance(example, torch.Tensor) else example
             dtype = torch.int64 if value.dtype == np.int32 else mappings.j2t_dtype(value.dtype)
@@ -124,15 +123,15 @@ class ConvertedModel(keras.Model):
                 variable.assign(jax.lax.stop_gradient(new_value))
         return results.outputs
 
-    def compile(self, optimizer: Any = "adamw", loss: Any = None, **kwargs: Any) -> None:
-        """Configures training. Without a `loss`, the module must return its own."""
-        super().compile(optimizer, loss, **kwargs)
+    def _prepare_fit(self, *_: object) -> None:
         if isinstance(self.optimizer, MuonAdamW):
             self.optimizer.matmul_dtype = self.compute_dtype
-
-    def _prepare_fit(self, *_: object) -> None:
         if not self.optimizer.built:
             self.optimizer.build(self.trainable_variables)
+
+    def save(self, *args: object, **kwargs: object) -> None:
+        """Raises ValueError, because a `.keras` file cannot hold the module's code."""
+        raise ValueError("A converted model has no `.keras` format. Use `save_weights`.")
 
     def compute_loss(
         self, x: Any = None, y: Any = None, y_pred: Any = None, *args: Any, **kwargs: Any
@@ -196,10 +195,6 @@ def _find_loss(outputs: Any) -> Any:
         return outputs["loss"]
     scalars = [x for x in jax.tree.leaves(outputs) if x.ndim == 0]
     return scalars[0] if len(scalars) == 1 else None
-
-
-def _index_leaves(tree: Any) -> dict[tuple, Any]:
-    return dict(pytree.tree_flatten_with_path(tree)[0])
 
 
 def _select_predictions(targets: Any, outputs: Any) -> Any:

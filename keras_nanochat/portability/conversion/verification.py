@@ -1,7 +1,6 @@
 """Compares a module's graph on JAX with eager torch."""
 
 import contextlib
-import itertools
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import torch
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
+from keras_nanochat.backends.verification import compute_relative_error
 from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.conversion import graph as graphs
 from keras_nanochat.portability.conversion.graph import Graph, Results, Tensors, convert_to_array
@@ -32,14 +32,12 @@ def verify_module(
         is_float32 = all(x.itemsize > 2 for x in tensors.values() if x.is_floating_point())
         defaults = errors.FLOAT32_TOLERANCES if is_float32 else errors.HALF_PRECISION_TOLERANCES
         tolerances = defaults._replace(**overrides)
-        # In 16 bits, a gradient whose terms cancel is noise, so errors are relative to the median.
-        min_fraction = errors.NEGLIGIBLE_FRACTION if is_float32 else 1
         report: dict[str, Any] = {"outputs": [], "gradients": []}
         for training in (False, True):
             expected = _record_eagerly(module, tensors, inputs, training)
             graph = graphs.trace_module(module, inputs, training, replace_attention, record=True)
             actual = _record_on_jax(graph, tensors, inputs, training, expected["activations"])
-            comparison = errors.compare_records(expected, actual, tolerances, min_fraction)
+            comparison = errors.compare_records(expected, actual, tolerances)
             if not comparison["ok"]:
                 raise ValueError(_describe_mismatch(module, comparison, expected, actual))
             report = {kind: rows + comparison[kind] for kind, rows in report.items()}
@@ -115,7 +113,7 @@ def _build_record(results: Results, gradients: dict, training: bool) -> dict:
     outputs |= {f"buffer {name}": x for name, x in results.buffers.items() if training}
     sections = {"outputs": outputs, "gradients": gradients}
     return {"steps": [], "activations": results.activations} | {
-        kind: {name: _compute_sketch(x) for name, x in arrays.items()}
+        kind: {name: errors.compute_sketch(np.asarray(x)) for name, x in arrays.items()}
         for kind, arrays in sections.items()
     }
 
@@ -129,10 +127,8 @@ def _describe_mismatch(module: Module, comparison: dict, expected: dict, actual:
         name = next((x for x in reversed(order) if x and x in failures), next(iter(failures)))
         row, subject = failures[name], f"the gradient of `{failures[name]['name']}`"
     else:
-        pairs = zip(activations.values(), actual["activations"].values(), strict=False)
-        sketches = ((_compute_sketch(a), _compute_sketch(b)) for a, b in pairs)
-        distances = itertools.starmap(errors.compute_relative_error, sketches)
-        names = (x for x, error in zip(order, distances, strict=False) if error > row["tolerance"])
+        pairs = zip(order, actual["activations"].values(), activations.values(), strict=False)
+        names = (x for x, *pair in pairs if compute_relative_error(*pair) > row["tolerance"])
         name, subject = next(names, ""), f"the {row['name']}"
     location = graphs.create_locator(module).locate_module(module.get_submodule(name))
     amount = "is NaN" if row["error"] is None else f"has an error of {row['error']:.2g}"
@@ -141,7 +137,3 @@ def _describe_mismatch(module: Module, comparison: dict, expected: dict, actual:
         f"torch: {subject} {amount}, and the tolerance is {row['tolerance']:g}. Look for state in "
         "a Python attribute, Python's `random`, an integer above 2**31 or a custom backward pass."
     )
-
-
-def _compute_sketch(array: Any) -> errors.Sketch:
-    return errors.compute_sketch(np.asarray(array))
