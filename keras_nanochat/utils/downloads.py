@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
+import tenacity
 
 from keras_nanochat.utils.logging import logger
 
@@ -51,20 +52,26 @@ def retry_download[Result](
     Any other error, or the last one, is raised as `OSError` with `description` and `hint`.
     """
     max_attempts = max_attempts or MAX_ATTEMPTS
-    attempt, delay = 1, INITIAL_BACKOFF_SECONDS
-    while True:
-        try:
-            return function()
-        except Exception as error:
-            reason = _format_error(error)
-            if attempt == max_attempts or not is_transient_error(error):
-                raise OSError(f"Could not fetch {description}: {reason}\n{hint}") from error
+
+    def log_retry(state: tenacity.RetryCallState) -> None:
+        error = state.outcome.exception() if state.outcome else None
         logger.warning(
-            f"Attempt {attempt} of {max_attempts} to fetch {description} failed ({reason}). "
-            f"Retrying in {delay:.0f} s."
+            f"Attempt {state.attempt_number} of {max_attempts} to fetch {description} failed "
+            f"({_format_error(error)}). Retrying in {state.upcoming_sleep:.0f} s."
         )
-        _sleep_unless_exiting(delay)
-        attempt, delay = attempt + 1, min(2 * delay, MAX_BACKOFF_SECONDS)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(is_transient_error),
+        stop=tenacity.stop_after_attempt(max_attempts),
+        wait=tenacity.wait_exponential(INITIAL_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS),
+        before_sleep=log_retry,
+        sleep=_sleep_unless_exiting,
+        reraise=True,
+    )
+    try:
+        return retrying(function)
+    except Exception as error:
+        raise OSError(f"Could not fetch {description}: {_format_error(error)}\n{hint}") from error
 
 
 def _sleep_unless_exiting(seconds: float) -> None:
@@ -74,8 +81,8 @@ def _sleep_unless_exiting(seconds: float) -> None:
             pool.submit(time.sleep, 1).result()  # `submit` raises once the interpreter is exiting.
 
 
-def _format_error(error: BaseException) -> str:
+def _format_error(error: BaseException | None) -> str:
     """Returns the first line of `error`, or of its cause if that has the HTTP status."""
-    if error.__cause__ and hasattr(error.__cause__, "response") and not hasattr(error, "response"):
+    if error and hasattr(error.__cause__, "response") and not hasattr(error, "response"):
         error = error.__cause__
     return str(error).strip().partition("\n")[0] or type(error).__name__
