@@ -191,8 +191,6 @@ def pretraining(
     if splits.validation_is_fallback and split == "all":
         split = "train"
     chunks = corpus.load_split(splits, split)
-    if split != "train":
-        log_once(f"With split={split!r}, the training data includes the validation data.")
     options = packing, seed, streams, batch_size, sequence_length
     dataset = build_pretraining_dataset(chunks, lm, *options)
     if check:

@@ -15,15 +15,13 @@ from keras_nanochat.utils.logging import logger
 def upload_directory(directory: Path, handle: str, public: bool) -> dict[str, str | bool]:
     """Uploads an export directory. Returns its `url`, and whether it is `private`."""
     scheme, _, name = handle.rpartition("://")
-    upload, login = _upload_to_hub, "`hf auth login` or HF_TOKEN"
-    if scheme == "kaggle":
-        upload, login = _upload_to_kaggle, "`kagglehub.login()` or KAGGLE_API_TOKEN"
+    upload = _upload_to_kaggle if scheme == "kaggle" else _upload_to_hub
     try:
         url, is_private = upload(directory, name, public)
     except (FileExistsError, PermissionError):
         raise
     except Exception as error:  # The clients' errors have no common base class.
-        hint = f"Check the name and the connection, and get write access with {login}."
+        hint = "Check the name and the connection, and run `hf auth login` or `kagglehub.login()`."
         raise OSError(f"Could not upload to {handle}: {error}\n{hint}") from error
     if public and is_private:
         logger.warning(f"{handle} is private. Change its visibility in the settings at {url}.")

@@ -1,6 +1,5 @@
 """Resolution of the `preset` argument of `from_preset` to a reader, with any download."""
 
-import difflib
 import functools
 import glob
 import os
@@ -138,9 +137,8 @@ def _create_reader(name: str, path: Path, fetch: FetchFile, step: int | None) ->
             "model_STEP.pt. Load a .keras file with `keras.saving.load_model`, and a path with "
             "only a tokenizer with `NanochatTokenizer.from_preset`."
         )
-    message = f"Unknown preset {name!r}: not a directory or one of {', '.join(BUILT_IN_PRESETS)}."
-    matches = difflib.get_close_matches(name, BUILT_IN_PRESETS, n=1)
-    raise ValueError(f"{message} Did you mean {matches[0]!r}?" if matches else message)
+    names = ", ".join(BUILT_IN_PRESETS)
+    raise ValueError(f"Unknown preset {name!r}: not a directory or one of {names}.")
 
 
 def _has_supported_config(directory: Path) -> bool:

@@ -94,11 +94,9 @@ type WeightMappings = dict[str, WeightMapping]
 def check_stored_keys(mappings: WeightMappings, stored_keys: Set[str], path: Path) -> None:
     """Raises ValueError unless the checkpoint at `path` has exactly the keys of `mappings`."""
     expected_keys = {mapping.key for mapping in mappings.values()}
-    if unknown := sorted(stored_keys - expected_keys):
+    if differences := sorted(stored_keys ^ expected_keys):
         hint = "Forks with another architecture are not supported."
-        raise ValueError(f"{path} has the unknown weights {unknown}. {hint}")
-    if missing := sorted(expected_keys - stored_keys):
-        raise ValueError(f"{path} lacks the weights {missing}.")
+        raise ValueError(f"{path} has unknown or missing weights: {differences}. {hint}")
 
 
 def build_weight_mappings(architecture: Architecture) -> WeightMappings:

@@ -125,17 +125,10 @@ def import_class[T](reference: str, base_class: type[T]) -> type[T]:
     if not source:
         raise ValueError(f"{reference!r} must be FILE.py:CLASS or MODULE:CLASS.")
     module = import_file(source) if source.endswith(".py") else importlib.import_module(source)
-    classes = {
-        key: value
-        for key, value in vars(module).items()
-        if isinstance(value, type) and issubclass(value, base_class)
-    }
-    if name not in classes:
-        raise ValueError(
-            f"{source} defines no subclass of {base_class.__name__} named {name!r}. It has "
-            f"{sorted(classes) or 'none'}."
-        )
-    return classes[name]
+    value = getattr(module, name, None)
+    if not (isinstance(value, type) and issubclass(value, base_class)):
+        raise ValueError(f"{source} defines no subclass of {base_class.__name__} named {name!r}.")
+    return value
 
 
 def get_versions() -> dict[str, str]:

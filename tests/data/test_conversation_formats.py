@@ -193,7 +193,7 @@ def test_records_without_target_are_counted_by_reason(tokenizer):
     counts = build_dataset(tokenizer, [*records, PLAIN]).counts
     assert counts["conversations_labelled_false"] == 2 and counts["conversations_left_out"] == 5
     assert counts["conversations_without_target"] == 3
-    with pytest.raises(ValueError, match="none has a target token: 2 are skipped because"):
+    with pytest.raises(ValueError, match="none has a target token: conversations_labelled_false=2"):
         build_dataset(tokenizer, records[:2])
 
 

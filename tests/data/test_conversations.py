@@ -125,7 +125,7 @@ def test_epoch_contains_each_reply_once_and_overlong_conversations_are_counted(t
     conversations = tokenize_conversations(enumerate_conversations(records), tokenizer)
     dataset = ChatDataset(conversations, 48, 4, seed=0)
     stderr = capsys.readouterr().err
-    assert "Of 52 conversations" in stderr and "1 are too long and are truncated" in stderr
+    assert "Of 52 conversations" in stderr and "conversations_truncated=1" in stderr
     assert dataset.counts["conversations_left_out"] == 1
     step_count = dataset.steps_per_epoch
     batches = [dataset.get_batch(step) for step in range(2 * step_count)]

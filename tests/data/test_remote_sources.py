@@ -167,7 +167,7 @@ def test_hub_configurations_are_not_mixed(hub):
     configs = [{"config_name": "en", "data_files": english_files}]
     configs.append({"config_name": "fr", "data_dir": "fr"})
     hub.cards["me/stories"] = {"configs": configs}
-    with pytest.raises(ValueError, match=r"2 configurations .* en/a\*, fr/\*"):
+    with pytest.raises(ValueError, match=r"2 configurations .* hf://datasets/.*/PATH"):
         load_corpus("me/stories")
     assert read_documents("hf://datasets/me/stories/fr", "all") == ["fr/a.txt"]
     configs[0]["default"] = True

@@ -247,7 +247,7 @@ def test_sharded_bfloat16_checkpoint_of_transformers_loads(tmp_path, token_ids):
     ("changes", "message"),
     [
         ({"rope_parameters": {"rope_type": "yarn"}}, "no option for its rope_type"),
-        ({"use_smear": False}, r"unknown weights \['model.smear_gate.weight'"),
+        ({"use_smear": False}, r"missing weights: \['model.smear_gate.weight'"),
         ({"vocab_size": 504}, r"embed|value_embedding.* has shape \(500, "),
         ({"keras_nanochat_format_version": 9}, "format 9. Upgrade"),
     ],

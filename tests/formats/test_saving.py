@@ -42,7 +42,7 @@ def read_files(directory):
 def assert_failed_write_changes_nothing(write, directory, max_file_size):
     """The kernel rejects a write past `max_file_size`, as it does on a full disk."""
     expected, limits = read_files(directory), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with pytest.raises(OSError, match=r"Could not save to .*File too large"):
+    with pytest.raises(OSError, match="File too large"):
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_size, limits[1]))
         try:
             write()

@@ -26,14 +26,6 @@ from keras_nanochat.utils.processes import map_in_threads
 TOKENIZE_BATCH_SIZE = 256
 # These counts are always reported, and the others only if they are not 0.
 BASE_COUNTS = "conversations_too_long", "conversations_left_out", "target_tokens", "tokens_dropped"
-COUNT_DESCRIPTIONS = {
-    "conversations_split": "are too long and are split between turns",
-    "conversations_truncated": "are too long and are truncated",
-    "conversations_prompt_too_long": "are skipped because no reply starts within that length",
-    "conversations_labelled_false": "are skipped because their label is false",
-    "conversations_without_target": "are skipped because they have no reply with a positive weight",
-    "tool_definitions_dropped": "lose their tool definitions, which do not fit",
-}
 
 
 class TokenizedConversation(NamedTuple):
@@ -209,10 +201,10 @@ class ChatDataset(BatchDataset):
         self.sequence_length, self.seed, capacity = length, seed, length + 1
         self.conversations, self.counts = truncate_records(records, capacity)
         heading = f"Of {len(records):,} {name}, at a sequence length of {length:,} tokens"
-        reasons = "; ".join(
-            f"{self.counts[key]:,} {description}"
-            for key, description in COUNT_DESCRIPTIONS.items()
-            if key in self.counts
+        reasons = ", ".join(
+            f"{key}={count:,}"
+            for key, count in self.counts.items()
+            if key.startswith(("conversations_", "tool_")) and key not in BASE_COUNTS
         )
         if not (lengths := [len(ids) for ids, _ in self.conversations]):
             raise ValueError(

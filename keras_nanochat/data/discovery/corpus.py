@@ -23,7 +23,6 @@ from keras_nanochat.utils.logging import log_once, logger
 from keras_nanochat.utils.processes import map_in_threads
 
 MAX_VALIDATION_BYTES = 2**28
-LARGE_CORPUS_BYTES = 2**30
 SAMPLE_CHUNK_COUNT = 8  # from which the size of the text is estimated
 # Runs store the fingerprint, so a change to these values or the hashed data needs a new version.
 FINGERPRINT_VERSION = 1
@@ -160,8 +159,6 @@ def check_corpus(chunks: Sequence[CorpusChunk], split: str = "train") -> dict[st
     """Reads and counts the documents, so that invalid data raises an error before training."""
     if chunks[0].is_planned:
         return {}
-    if (total_bytes := sum(chunk.byte_count for chunk in chunks)) > LARGE_CORPUS_BYTES:
-        logger.info(f"Checking {total_bytes / 1e9:.1f} GB of text.")
 
     def count_documents(chunk: CorpusChunk) -> dict[str, int]:
         texts = chunk.read_records()

@@ -226,17 +226,12 @@ def _get_patterns(repository: str, configs: list[Mapping]) -> dict[str, str]:
     """Returns the file patterns of a dataset card's default configuration, with their splits."""
     defaults = [c for c in configs if c.get("default") or c.get("config_name") == "default"]
     if len(configs) > 1 and not defaults:
-        examples = [min(_parse_config(c)) for c in configs[: data_files.MAX_PRINTED_NAMES]]
         raise ValueError(
             f"The Hub dataset {repository} has {len(configs)} configurations and no default. Pass "
-            f"the directory or file of one, as hf://datasets/{repository}/PATH. Its files include "
-            f"{', '.join(examples)}."
+            f"the directory or file of one, as hf://datasets/{repository}/PATH."
         )
-    return _parse_config((defaults or configs)[0])
-
-
-def _parse_config(config: Mapping) -> dict[str, str]:
-    """Returns the split of each pattern. An entry is a pattern, or has a "split" and a "path"."""
+    config = (defaults or configs)[0]
+    # An entry is a pattern, or has a "split" and a "path".
     patterns, entries = {}, config.get("data_files") or "**"
     for entry in entries if isinstance(entries, list) else [entries]:
         paths, split = (entry, "") if isinstance(entry, str) else (entry["path"], entry["split"])

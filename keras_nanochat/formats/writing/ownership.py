@@ -72,30 +72,17 @@ def stage_files(
         superseded_paths: The existing files to delete unless they are replaced. The block may
             add to this collection.
     """
-    is_new = not directory.exists()
     directory.mkdir(parents=True, exist_ok=True)
-    try:
-        with tempfile.TemporaryDirectory(dir=directory, prefix=STAGING_PREFIX) as name:
-            try:
-                yield Path(name)
-            except OSError as error:
-                is_nested = directory.name.startswith(STAGING_PREFIX)
-                if error.errno is None or is_nested:
-                    raise
-                message = f"Could not save to {directory}: {error.strerror}."
-                raise OSError(error.errno, f"{message} Its files are unchanged.") from error
-            moves = {directory / path: name / path for path in list_files(Path(name))}
-            check_replaceable(moves, own_paths)
-            for target in moves:  # Unlike a rename, this needs disk space, so it comes first.
-                target.parent.mkdir(parents=True, exist_ok=True)
-            for target, source in moves.items():
-                source.replace(target)
-        for path in set(superseded_paths) - moves.keys():
-            path.unlink(missing_ok=True)
-    finally:
-        if is_new:
-            with contextlib.suppress(OSError):  # It fails unless the directory is empty.
-                directory.rmdir()
+    with tempfile.TemporaryDirectory(dir=directory, prefix=STAGING_PREFIX) as name:
+        yield Path(name)
+        moves = {directory / path: name / path for path in list_files(Path(name))}
+        check_replaceable(moves, own_paths)
+        for target in moves:  # Unlike a rename, this needs disk space, so it comes first.
+            target.parent.mkdir(parents=True, exist_ok=True)
+        for target, source in moves.items():
+            source.replace(target)
+    for path in set(superseded_paths) - moves.keys():
+        path.unlink(missing_ok=True)
 
 
 def _has_marker(path: Path) -> bool:
