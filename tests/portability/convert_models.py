@@ -81,6 +81,17 @@ class DoubleGradient(torch.autograd.Function):
         return 2 * gradient
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * context.saved_tensors[0] * gradient
+
+
 def generate_batches(count=4, batch_size=8, length=8):
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(VOCABULARY_SIZE, (count, batch_size, length + 1), generator=generator)

@@ -134,6 +134,13 @@ def test_untraceable_line_is_named(torch, models, name, message):
         convert(models.Expression(getattr(models, name)), torch.ones(3, 4))
 
 
+def test_custom_function_with_an_exact_backward_pass_converts(torch, models):
+    report = convert(
+        models.Expression(lambda _, x: models.Square.apply(x)), torch.ones(3, 4)
+    ).report
+    assert max(row["error"] for row in report["gradients"]) < 1e-6
+
+
 def test_first_differing_module_is_named(torch, models):
     for function, message in (
         (models.count_calls, r"`1` is the first module .*: the evaluation output has an error"),

@@ -147,7 +147,8 @@ class _TracingMode(TorchFunctionMode):
         if function is functional.multi_head_attention_forward:  # Its call of SDPA must be seen.
             with self, mock.patch.object(functional, "has_torch_function", lambda tensors: False):
                 return function(*args, **kwargs)
-        if not torch.is_grad_enabled():
+        # An `autograd.Function` also disables forward-mode AD. JAX differentiates its `forward`.
+        if not torch.is_grad_enabled() and torch.autograd.forward_ad._is_fwd_grad_enabled():
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.detach, (args, kwargs))
         self.ignore_index = kwargs.get("ignore_index", self.ignore_index)
         result = function(*args, **kwargs)
@@ -252,9 +253,8 @@ def run_graph(
     clones = graph.structure.unflatten(output.args[0]).activations
     overrides = {clones[name].args[0]: x for name, x in activations.items() if name in clones}
     # By default, TPUs and GPUs round the operands of a float32 matmul to fewer bits.
-    precision = jax.default_matmul_precision("highest")
     with (
-        precision if dtype == "float32" else contextlib.nullcontext(),
+        jax.default_matmul_precision("highest" if dtype == "float32" else None),
         torchax.default_env().override_property(prng=key),
         warnings.catch_warnings(),
     ):
