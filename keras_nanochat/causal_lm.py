@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -22,7 +23,6 @@ from keras_nanochat.formats.resolve import resolve_preset
 from keras_nanochat.formats.writing import saving
 from keras_nanochat.generation import keras_hub_api
 from keras_nanochat.generation.chat import generate_reply, stream_reply
-from keras_nanochat.generation.model_runner import ModelRunnerCache
 from keras_nanochat.model import base
 from keras_nanochat.model.backbone import NanochatBackbone
 from keras_nanochat.model.boundary_layers import NanochatLogits
@@ -102,7 +102,7 @@ class NanochatCausalLM(keras_hub.models.CausalLM):
             recipe = Recipe.from_name(recipe, backbone.architecture.num_layers)
         self.recipe = recipe if isinstance(recipe, Recipe) else Recipe(**(recipe or {}))
         self.is_chat_model = is_chat_model
-        self.runner_cache = ModelRunnerCache()
+        self.runner_cache = types.SimpleNamespace(runners={})  # Keras would track a dictionary.
         # While a .keras file is being read, the vocabulary is not loaded yet.
         if preprocessor is not None and preprocessor.tokenizer.has_vocabulary:
             self.check_tokenizer(preprocessor.tokenizer)

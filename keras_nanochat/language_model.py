@@ -15,7 +15,9 @@ class LanguageModel(Protocol):
     preprocessor: NanochatCausalLMPreprocessor | None
     recipe: Recipe
     is_chat_model: bool
-    runner_cache: Any  # Its type belongs to `generation`, which imports this module.
+    runner_cache: Any  # `runners` holds a `ModelRunner` for each dtype.
+    sampler: Any  # keras-hub's, as is `make_generate_function`
+    make_generate_function: Any
 
     @property
     def tokenizer(self) -> NanochatTokenizer:

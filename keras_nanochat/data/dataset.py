@@ -1,8 +1,9 @@
 """The dataset interface of `fit`, and operations on its batches."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
+import keras
 import numpy as np
 
 # Keras's `(x, y, sample_weight)`, where `x` has "token_ids" and "padding_mask".
@@ -48,14 +49,8 @@ def build_batch(ids: np.ndarray, sample_weights: np.ndarray) -> TrainingBatch:
     return {"token_ids": ids[:, :-1], "padding_mask": padding_mask}, ids[:, 1:], sample_weights
 
 
-def map_batch(function: Callable[[np.ndarray], np.ndarray], batch: TrainingBatch) -> TrainingBatch:
-    """Applies `function` to each array of `batch`."""
-    inputs, targets, sample_weights = batch
-    return {k: function(x) for k, x in inputs.items()}, function(targets), function(sample_weights)
-
-
 def pad_batch(batch: TrainingBatch, batch_size: int) -> TrainingBatch:
     """Returns `batch` with at least `batch_size` sequences. Added ones are masked."""
     if (padding_count := batch_size - len(batch[1])) <= 0:
         return batch
-    return map_batch(lambda x: np.pad(x, [(0, padding_count), (0, 0)]), batch)
+    return keras.tree.map_structure(lambda x: np.pad(x, [(0, padding_count), (0, 0)]), batch)

@@ -1,6 +1,7 @@
 """The reader of an unfinished run's latest training checkpoint."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -72,8 +73,9 @@ class RunCheckpoint:
             stored = reader.metadata((self.directory / "state").resolve()).item_metadata
             return {key: tuple(stored[key].shape) for key in stored}
 
-    def match_weights(self, architecture: Architecture) -> dict[str, np.ndarray]:
-        """Returns the stored weights by path. The optimizer's state is not read."""
+    @functools.cached_property
+    def weights(self) -> dict[str, np.ndarray]:
+        """The stored weights by path. The optimizer's state is not read."""
         state_directory = self.fetch_file(self.directory / "state").resolve()
         keys = [key for key in self.read_shapes() if key.startswith(WEIGHT_PREFIX)]
         import orbax.checkpoint as ocp
@@ -94,11 +96,9 @@ class RunCheckpoint:
         )
         return {k.removeprefix(WEIGHT_PREFIX).replace(".", "/"): v for k, v in state.items()}
 
-    def read_weight(
-        self, weights: dict[str, np.ndarray], path: str, shape: tuple[int, ...]
-    ) -> np.ndarray:
+    def read_weight(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
         """Returns the float32 value of the Keras weight with this `path` and `shape`."""
-        if path not in weights or weights[path].shape != tuple(shape):
+        if path not in (weights := self.weights) or weights[path].shape != tuple(shape):
             raise ValueError(
                 f"{self.directory} has no weight {path} of shape {shape}. Load it with the "
                 "architecture and the backbone class that it was trained with."

@@ -280,17 +280,16 @@ class TransformersCheckpoint:
         except (ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{self.directory}/config.json is unsupported: {error!r}.") from None
 
-    def match_weights(self, architecture: Architecture) -> WeightMappings:
-        """Returns the mappings of all stored weights, of which `architecture` may omit some."""
+    @functools.cached_property
+    def mappings(self) -> WeightMappings:
+        """The mappings of all stored weights."""
         mappings = build_weight_mappings(self.read_architecture())
         upstream.check_stored_keys(mappings, self.weight_files.keys(), self.directory)
         return mappings
 
-    def read_weight(
-        self, mappings: WeightMappings, path: str, shape: tuple[int, ...]
-    ) -> np.ndarray:
+    def read_weight(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
         """Returns the float32 value of the Keras weight with this `path` and `shape`."""
-        mapping = mappings[path]
+        mapping = self.mappings[path]
         with _open_weights(self.weight_files[mapping.key]) as file:
             array = file.get_tensor(mapping.key).astype("float32", copy=False)
         padded_shape = tuple(shape[::-1] if mapping.transposed else shape) or (1,)

@@ -222,19 +222,18 @@ class UpstreamCheckpoint:
         check_stored_keys(build_weight_mappings(architecture), shapes.keys(), self.model_path)
         return architecture
 
-    def match_weights(self, architecture: Architecture) -> WeightMappings:
-        """Returns the mappings of all stored weights, of which `architecture` may omit some."""
+    @functools.cached_property
+    def mappings(self) -> WeightMappings:
+        """The mappings of all stored weights."""
         return build_weight_mappings(self.read_architecture())
 
-    def read_weight(
-        self, mappings: WeightMappings, path: str, shape: tuple[int, ...]
-    ) -> np.ndarray:
+    def read_weight(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
         """Returns the float32 value of the Keras weight with this `path` and `shape`."""
-        mapping = mappings[path]
+        mapping = self.mappings[path]
         array = self.state_dict[mapping.key].float().numpy()
         expected_shape = shape[::-1] if mapping.transposed else shape
         if mapping.vector_index is not None:
-            expected_shape = (sum(other.key == mapping.key for other in mappings.values()),)
+            expected_shape = (sum(other.key == mapping.key for other in self.mappings.values()),)
         if array.shape != expected_shape:
             raise ValueError(
                 f"{mapping.key} in {self.model_path} has shape {array.shape}, but "

@@ -1,7 +1,7 @@
 """keras-hub's `generate`, `score` and `call_with_cache`, as methods of `NanochatCausalLM`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import keras
 import keras_hub
@@ -16,13 +16,6 @@ from keras_nanochat.model import kv_cache
 from keras_nanochat.model.kv_cache import KVCache
 from keras_nanochat.model.ops import compute_padding_permutation, reorder_ids
 from keras_nanochat.tokenizer.tokenizer import convert_to_python
-
-
-class SamplingModel(LanguageModel, Protocol):
-    """A `LanguageModel` with the members that keras-hub's `CausalLM` adds."""
-
-    sampler: keras_hub.samplers.Sampler
-    make_generate_function: Callable[[], Callable]
 
 
 def _get_sampling_settings(sampler: keras_hub.samplers.Sampler) -> dict[str, Any] | None:
@@ -58,7 +51,7 @@ def _unpad_sequences(batch: Mapping[str, Any]) -> list[list[int]]:
 
 
 def generate_text(
-    lm: SamplingModel,
+    lm: LanguageModel,
     inputs: Any,
     max_length: int | None = None,
     stop_token_ids: Sequence[int] | str | None = "auto",
@@ -115,7 +108,7 @@ def generate_text(
 
 
 def _generate_continuations(
-    lm: SamplingModel, prompts: list, length: int, stop_ids: tuple
+    lm: LanguageModel, prompts: list, length: int, stop_ids: tuple
 ) -> list[list[int]]:
     """Returns each prompt's new token ids, including its stop token."""
     sampler = getattr(lm, "sampler", None) or keras_hub.samplers.TopKSampler()
@@ -131,17 +124,16 @@ def _generate_continuations(
     return [ids[len(prompt) :] for prompt, ids in zip(prompts, sequences, strict=True)]
 
 
-def allocate_cache(lm: SamplingModel, batch_size: int, length: int) -> KVCache:
+def allocate_cache(lm: LanguageModel, batch_size: int, length: int) -> KVCache:
     """Returns a KV cache for `call_with_cache`, for sequences of up to `length` tokens."""
-    sizes = kv_cache.compute_buffer_sizes(lm.backbone.architecture, length, length)
-    sizes = sizes if lm.backbone.supports_kv_cache else sizes[:1]
-    return kv_cache.allocate_cache(
-        lm.backbone.architecture, batch_size, sizes, lm.backbone.compute_dtype
-    )
+    backbone = lm.backbone
+    sizes = kv_cache.compute_buffer_sizes(backbone.architecture, length, length)
+    sizes = sizes if backbone.supports_kv_cache else sizes[:1]
+    return kv_cache.allocate_cache(backbone.architecture, batch_size, sizes, backbone.compute_dtype)
 
 
 def call_with_cache(
-    lm: SamplingModel, token_ids: Tensor, cache: KVCache, cache_update_index: Tensor
+    lm: LanguageModel, token_ids: Tensor, cache: KVCache, cache_update_index: Tensor
 ) -> tuple[Tensor, Tensor, KVCache]:
     """Returns logits, hidden states and the cache, for tokens from `cache_update_index` on."""
     token_ids = ops.cast(token_ids, "int32")
@@ -151,7 +143,7 @@ def call_with_cache(
 
 
 def generate_step(
-    lm: SamplingModel, inputs: Mapping, stop_token_ids: Sequence[int] | None = None
+    lm: LanguageModel, inputs: Mapping, stop_token_ids: Sequence[int] | None = None
 ) -> dict[str, Tensor]:
     """Runs keras-hub's loop, for samplers that `Engine` does not implement. It calls no tools."""
     token_ids, prompt_mask = inputs["token_ids"], ops.cast(inputs["padding_mask"], "bool")
@@ -183,7 +175,7 @@ def generate_step(
 
 
 def score_tokens(
-    lm: SamplingModel,
+    lm: LanguageModel,
     token_ids: Tensor,
     padding_mask: Tensor = None,
     scoring_mode: str = "logits",

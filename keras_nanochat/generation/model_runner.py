@@ -206,13 +206,6 @@ class ModelRunner:
         return np.concatenate(list(map(keras.ops.convert_to_numpy, outputs)), axis=1), cache
 
 
-class ModelRunnerCache:
-    """Holds a model's runners by dtype. Keras would track a plain dictionary."""
-
-    def __init__(self) -> None:
-        self.runners: dict[str, ModelRunner] = {}
-
-
 def select_default_dtype(is_int8: bool = False) -> str:
     """Returns bfloat16 on an accelerator that has it, as in upstream, and otherwise float32.
 

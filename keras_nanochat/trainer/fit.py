@@ -69,7 +69,7 @@ class ShardedDataset(BatchDataset):
                 batch = backends.distributed.broadcast_object(batch)
             if self.source.is_replicated:
                 batch = datasets.pad_batch(batch, round_up(len(batch[1]), self._replica_count))
-                batch = datasets.map_batch(lambda x: np.split(x, process_count)[index], batch)
+                batch = keras.tree.map_structure(lambda x: np.split(x, process_count)[index], batch)
             batch_size = round_up(max(len(batch[1]), min_batch_size), local_replica_count)
             yield datasets.pad_batch(batch, batch_size)
 

@@ -229,7 +229,7 @@ def test_int8_and_lora_apply_to_a_custom_dense_named_gate():
     ("reference", "message"),
     [
         (str(LAYERS_PATH), "must be FILE.py:CLASS"),
-        (f"{LAYERS_PATH}:CustomDecoder", r"It has \['CustomBackbone'\]"),
+        (f"{LAYERS_PATH}:CustomDecoder", "defines no subclass of NanochatBackbone"),
         ("missing.py:Backbone", "is not a Python file"),
     ],
 )

@@ -86,9 +86,8 @@ def load_backbone[Backbone: BaseBackbone](
         with keras_preset.wrap_read_errors(source.weights_path):
             backbone.load_weights(str(source.weights_path))
     else:
-        mappings: Any = source.match_weights(backbone.architecture)  # Each reader has its own type.
         for weight in backbone.weights:
-            weight.assign(source.read_weight(mappings, weight.path, weight.shape))
+            weight.assign(source.read_weight(weight.path, weight.shape))
     return backbone
 
 

@@ -60,7 +60,9 @@ def compute_sketch(values: np.ndarray) -> Sketch:
     return values.shape, sketch
 
 
-def compare_records(first: dict, second: dict, tolerances: Tolerances) -> dict[str, Any]:
+def compare_records(
+    first: dict, second: dict, tolerances: Tolerances, min_fraction: float = NEGLIGIBLE_FRACTION
+) -> dict[str, Any]:
     """Returns the errors of all outputs, gradients and steps, and the first divergence."""
     outputs, gradients = [], []
     for name, sketch in first["outputs"].items():
@@ -71,7 +73,7 @@ def compare_records(first: dict, second: dict, tolerances: Tolerances) -> dict[s
     norms = {name: _compute_norm(value) for name, value in first["gradients"].items()}
     median_norm = float(np.median(list(norms.values()))) if norms else 0.0
     floors = {
-        name: median_norm * (1 if norm < ROUNDING_FRACTION * median_norm else NEGLIGIBLE_FRACTION)
+        name: median_norm * (1 if norm < ROUNDING_FRACTION * median_norm else min_fraction)
         for name, norm in norms.items()
     }
     for name, sketch in first["gradients"].items():

@@ -32,12 +32,14 @@ def verify_module(
         is_float32 = all(x.itemsize > 2 for x in tensors.values() if x.is_floating_point())
         defaults = errors.FLOAT32_TOLERANCES if is_float32 else errors.HALF_PRECISION_TOLERANCES
         tolerances = defaults._replace(**overrides)
+        # In 16 bits, a gradient whose terms cancel is noise, so errors are relative to the median.
+        min_fraction = errors.NEGLIGIBLE_FRACTION if is_float32 else 1
         report: dict[str, Any] = {"outputs": [], "gradients": []}
         for training in (False, True):
             expected = _record_eagerly(module, tensors, inputs, training)
             graph = graphs.trace_module(module, inputs, training, replace_attention, record=True)
             actual = _record_on_jax(graph, tensors, inputs, training, expected["activations"])
-            comparison = errors.compare_records(expected, actual, tolerances)
+            comparison = errors.compare_records(expected, actual, tolerances, min_fraction)
             if not comparison["ok"]:
                 raise ValueError(_describe_mismatch(module, comparison, expected, actual))
             report = {kind: rows + comparison[kind] for kind, rows in report.items()}
