@@ -11,7 +11,6 @@ from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.config.recipe import Schedule
 from keras_nanochat.data.dataset import BatchDataset
 from keras_nanochat.trainer.dispatcher import UpdateCallback
-from keras_nanochat.utils.logging import logger
 
 UNTIMED_STEPS = 2  # These steps include compilation.
 MIN_TIMED_STEPS = 3  # between two adjustments
@@ -70,7 +69,7 @@ class DeadlineCallback(UpdateCallback):
         self._original = lm.optimizer.schedule  # A checkpoint has not replaced it yet.
         self._timings: list[tuple[int, float]] = []
         self._next_step: int | None = None
-        self._total_steps = self._logged_steps = steps
+        self._total_steps = steps
         return 0
 
     def on_train_begin(self, logs: dict | None = None) -> None:
@@ -106,6 +105,3 @@ class DeadlineCallback(UpdateCallback):
         schedule = resize_schedule(self._original, self._optimizer.schedule, step, total_steps)
         self._optimizer.start(schedule, step)
         self._set_total_steps(total_steps)
-        if abs(total_steps - self._logged_steps) > self._logged_steps / 4:
-            self._logged_steps = total_steps
-            logger.info(f"To finish in time, the schedule now ends at about step {total_steps:,}.")

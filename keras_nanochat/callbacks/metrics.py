@@ -91,7 +91,7 @@ class ProgressCallback(UpdateCallback):
 
     def __init__(self, total_steps: int) -> None:
         super().__init__()
-        self.total_steps, self.last_step_time = total_steps, time.monotonic()
+        self.total_steps = total_steps
         self.recent_records: collections.deque[dict[str, Any]] = collections.deque(maxlen=20)
         # In a notebook, rich would draw into a widget, which the saved output does not contain.
         console = rich.console.Console(stderr=True, force_jupyter=False)
@@ -109,14 +109,13 @@ class ProgressCallback(UpdateCallback):
         self.bar.start()
 
     def on_update(self, record: dict[str, Any], paused: bool) -> None:
-        start, self.last_step_time = self.last_step_time, time.monotonic()
-        self.recent_records.append(record | {"seconds": self.last_step_time - start})
+        self.recent_records.append(record)
 
         def get_recent_median(name: str) -> float:
             return statistics.median(r[name] for r in self.recent_records)
 
         step, throughput = record["step"], get_recent_median("tokens_per_second")
-        remaining_seconds = round((self.total_steps - step) * get_recent_median("seconds"))
+        remaining_seconds = round((self.total_steps - step) * get_recent_median("step_seconds"))
         remaining_time = datetime.timedelta(seconds=remaining_seconds)
         mfu = f" | MFU {get_recent_median('mfu'):.1%}" if "mfu" in record else ""
         metric_name = "reward" if "reward" in record else "loss"

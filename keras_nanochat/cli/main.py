@@ -50,12 +50,6 @@ COMMANDS: dict[str, tuple[type, Callable[..., int]]] = {
     **portability.COMMANDS,
 }
 MODEL_COMMANDS = ("pretrain", "sft", "rl", "eval", "chat", "serve")  # These take --import-file.
-UNSUPPORTED_FLAGS = {
-    "--fp8-recipe": "--fp8 always uses one scale per tensor (tensorwise)",
-    "--device-type": "JAX_PLATFORMS or KERAS_TORCH_DEVICE selects the device",
-    "--model-tag": "MODEL names the model to load, and --out the run directory",
-    "--resume-from-step": "rerunning the same command resumes from the latest checkpoint",
-}
 
 
 def _print_usage() -> None:
@@ -69,9 +63,6 @@ def parse_arguments(command: str, arguments: list[str]) -> tuple[dict[str, Any],
     """Returns the flags of `command` as keywords, and separately those that only the CLI has."""
     if command not in COMMANDS:
         raise ValueError(f"Unknown command {command!r}. Use one of {', '.join(COMMANDS)}.")
-    for flag in (argument.split("=")[0] for argument in arguments):
-        if reason := UNSUPPORTED_FLAGS.get(flag):
-            raise ValueError(f"Upstream's {flag} is not supported: {reason}. Remove the flag.")
     settings_class: Any = COMMANDS[command][0]
 
     class Flags(settings_class):

@@ -118,7 +118,6 @@ def pretrain(
         depth = lm.backbone.architecture.num_layers if lm else settings.depth
         defaults = fingerprint.get_flag_defaults(run.saved, settings.recipe, depth)
         settings.apply_defaults(defaults | ({"vocab_size": None} if tokenizer else {}))
-        _check_batch_size(settings, get_sequence_length(lm) if lm else settings.max_seq_len)
         tokenizer_hash = tokenizer and fingerprint.compute_tokenizer_hash(tokenizer)
         inputs = {
             **corpus.get_corpus_resume_config(chunks),
@@ -209,18 +208,6 @@ def _run_pretraining(
         }
 
     run.train_model(lm, dataset, evaluation, splits, metadata, compute_metrics)
-
-
-def _check_batch_size(settings: PretrainSettings, length: int) -> None:
-    if (batch_size := settings.device_batch_size) is None:
-        return
-    multiple = batch_size * length * backends.sharding.get_replica_count()
-    if batch_size < 1 or (settings.total_batch_size > 0 and settings.total_batch_size % multiple):
-        raise ValueError(
-            f"total_batch_size={settings.total_batch_size} does not divide into micro-batches of "
-            f"device_batch_size={batch_size} sequences of max_seq_len={length} per "
-            f"replica. Use a multiple of {multiple}, or leave device_batch_size unset."
-        )
 
 
 def _load_tokenizer(settings: PretrainSettings) -> NanochatTokenizer | None:
@@ -344,10 +331,6 @@ def _plan_length(
     if any(settings.given_flags.get(name, -1) > 0 for name in LENGTH_FLAGS):
         recipe = dataclasses.replace(lm.recipe, total_batch_size=batch_tokens)
         steps = recipe.compute_total_steps(architecture)
-    logger.info(
-        f"Continuing {settings.model} on about {steps * batch_tokens / token_count:.2g} epochs, "
-        f"with total_batch_size={batch_tokens}."
-    )
     return batch_size, steps
 
 

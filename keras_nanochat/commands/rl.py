@@ -131,9 +131,8 @@ def _run_rl(
     lm: NanochatCausalLM, rollouts: RolloutDataset, problem_set: ProblemSet, run: RunDirectory
 ) -> None:
     settings = rollouts.settings
-    new_steps = settings.compute_total_steps(rollouts.steps_per_epoch)
-    if (steps := run.saved.get("updates", new_steps)) != new_steps:  # 0.2.0 dropped partial batches
-        logger.warning(f"This run keeps its schedule of {steps} steps. A new run has {new_steps}.")
+    # A stored run keeps its step count, since release 0.2.0 dropped partial batches.
+    steps = run.saved.get("updates", settings.compute_total_steps(rollouts.steps_per_epoch))
     recipe = Recipe(**settings.get_learning_rates(), weight_decay=settings.weight_decay)
     schedule = recipe.build_rl_schedule(lm.backbone.architecture, steps, settings.init_lr_frac)
     lm.compile(MuonAdamW(schedule=schedule), **settings.get_compile_arguments())
@@ -156,9 +155,6 @@ def _run_rl(
             return scores | {"val_reward": float(rewards.mean()), "samples": samples}
 
         evaluation.add_validation(settings.eval_every, evaluate_pass_at_k, "val_reward")
-    logger.info(
-        f"Training on {settings.num_samples} replies to each of {settings.examples_per_step} "
-        f"problems, for {steps:,} steps."
-    )
+    logger.info(f"Training on {len(problem_set.train):,} problems for {steps:,} steps.")
     metadata = {"validation data": _hash_problems(problems) if problems else None}
     run.train_model(lm, rollouts, evaluation, problem_set.splits, metadata, compute_metrics)

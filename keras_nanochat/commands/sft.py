@@ -229,30 +229,19 @@ def _build_dataset(
     dataset = ChatDataset(chats, length, max(1, batch_tokens // length), settings.seed)
     while dataset.steps_per_epoch < MIN_STEPS_PER_EPOCH and dataset.batch_size > 1:
         dataset.set_batch_size(dataset.batch_size // 2)
-    if dataset.batch_size < batch_tokens // length:
-        logger.info(
-            f"The inherited batch of {batch_tokens:,} tokens is too large for so few "
-            f"conversations. Using total_batch_size={dataset.batch_size * length} instead."
-        )
     return dataset
 
 
-def _restore_optimizer(lm: NanochatCausalLM, settings: SFTSettings) -> str | None:
-    """Restores the optimizer state from the model's run, or returns the reason that it cannot."""
-    if not settings.load_optimizer:
-        return "because load_optimizer=0"
-    if lm.backbone.get_lora_layers():
-        return "because LoRA adapters are new weights"
-    if not (checkpoint := model_loading.find_model_checkpoint(settings.model)):
-        return "because the model is not a run directory that holds its last checkpoint"
+def _restore_optimizer(lm: NanochatCausalLM, model: str) -> None:
+    """Restores the optimizer state from the last checkpoint of `model`, if it matches `lm`."""
+    if not (checkpoint := model_loading.find_model_checkpoint(model)):
+        return
     lm.optimizer.build(lm.trainable_variables)
     shapes = {name: tuple(v.shape) for name, v in storage.get_checkpoint_variables(lm).items()}
-    if shapes != RunCheckpoint(checkpoint).read_shapes():
-        return "because that run had another optimizer, parameter groups or trainable weights"
-    storage.restore_variables(checkpoint, lm, name_prefix="optimizer.")
-    lm.optimizer.learning_rate = 1.0  # That run's multiplier was restored too.
-    logger.info(f"The optimizer starts from its state in {checkpoint}.")
-    return None
+    if shapes == RunCheckpoint(checkpoint).read_shapes():
+        storage.restore_variables(checkpoint, lm, name_prefix="optimizer.")
+        lm.optimizer.learning_rate = 1.0  # That run's multiplier was restored too.
+        logger.info(f"The optimizer starts from its state in {checkpoint}.")
 
 
 def _run_sft(
@@ -292,8 +281,8 @@ def _run_sft(
         step_indices = range(validation.steps_per_epoch)
         batches = [pad_batch(validation.get_batch(index), size) for index in step_indices]
         evaluation.add_bits_per_byte(settings.eval_every, batches)
-    if not run.saved and (reason := _restore_optimizer(lm, settings)):
-        logger.info(f"The optimizer starts from zero state, {reason}.")
+    if settings.load_optimizer and not run.saved and not lm.backbone.get_lora_layers():
+        _restore_optimizer(lm, settings.model)
     trained_count = dataset.counts["conversations"] - dataset.counts["conversations_left_out"]
     logger.info(f"Fine-tuning on {trained_count:,} conversations for {steps:,} steps.")
     metadata = {"validation data": validation and validation.fingerprint}
@@ -307,8 +296,5 @@ def _build_validation_dataset(
         name, max_sequences = "validation conversations", max(1, settings.eval_tokens // length)
         return ChatDataset(records, length, VALIDATION_BATCH_SIZE, 0, name, max_sequences)
     if records:
-        logger.warning(
-            f"None of the {len(records):,} validation conversations has a reply to score within "
-            f"the sequence length of {length:,} tokens, so this run has no validation."
-        )
+        logger.warning(f"There is no validation: no conversation has a reply in {length:,} tokens.")
     return None

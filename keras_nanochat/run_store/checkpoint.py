@@ -185,7 +185,7 @@ class Checkpoint(UpdateCallback):
         current = fingerprint.build_fit_fingerprint(lm, self._dataset, self.total_steps, saved)
         current |= self.settings
         self.check_stored_runs(current)
-        fingerprint.log_unverified_code(saved, current)
+        fingerprint.log_unidentified_code(current)
         return current
 
     def _restore_checkpoint(self, checkpoint: Path) -> int:
@@ -203,11 +203,9 @@ class Checkpoint(UpdateCallback):
         if marker.get("loss_scaler") and get_active_loss_scaler(self._lm):
             self._lm.trainer_state.loss_scaler = LossScaler(**marker["loss_scaler"])
         self._restored_seconds = marker["seconds"]
-        if step == (total_steps := marker["total_steps"]):
-            logger.info(f"Restored {checkpoint}, the last step of this run. No step remains.")
-            return self._fit_steps
+        total_steps = marker["total_steps"]
         logger.info(f"Resuming after step {step:,} of {total_steps:,}, from {checkpoint}.")
-        return step
+        return self._fit_steps if step == total_steps else step
 
     def _check_disk_space(self) -> None:
         variables = storage.get_checkpoint_variables(self._lm).values()

@@ -141,7 +141,6 @@ class RunDirectory:
         current = self.fingerprint | {key: value for key, value in flags.items() if value}
         if self.is_finished:
             fingerprint.check_fingerprint(self.saved, current, self.location)
-            fingerprint.log_unverified_code(self.saved, current)
             logger.info(f"The run in {self.location} is already finished.")
             return
         self._saver.check_stored_runs(current)

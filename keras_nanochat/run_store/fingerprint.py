@@ -16,6 +16,7 @@ from keras_nanochat.causal_lm import NanochatCausalLM
 from keras_nanochat.config.architecture import ARCHITECTURE_FIELDS, Architecture
 from keras_nanochat.config.recipe import Recipe, UpdateOptions, get_named_defaults
 from keras_nanochat.data.dataset import BatchDataset
+from keras_nanochat.formats.keras_preset import read_json
 from keras_nanochat.model.extensions import serialization
 from keras_nanochat.run_store import layout
 from keras_nanochat.tokenizer.tokenizer import NanochatTokenizer
@@ -81,15 +82,7 @@ def read_fingerprint(directory: Path) -> dict[str, Any]:
     if not layout.is_finished(directory):
         checkpoint = layout.find_latest_checkpoint([directory / layout.CHECKPOINTS_DIRECTORY])
         return read_checkpoint_fingerprint(checkpoint)
-    if not (path := directory / layout.MODEL_DIRECTORY / layout.TRAINING_FILE).exists():
-        raise FileExistsError(f"{path.parent} exists without {path.name}. Use another out.")
-    try:
-        return migrate_fingerprint(dict(json.loads(path.read_bytes())))
-    except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"{path} is truncated or invalid ({error}), so the finished run cannot be compared "
-            "with this one. Copy it again, or use another out. The model still loads."
-        ) from error
+    return migrate_fingerprint(read_json(directory / layout.MODEL_DIRECTORY / layout.TRAINING_FILE))
 
 
 def _is_unidentified(name: str, value: object) -> bool:
@@ -123,8 +116,6 @@ def check_fingerprint(saved: Fingerprint, current: Fingerprint, location: object
         f"The run in {location} has other settings: {changes}. Restore them to resume it, or use "
         "another directory for a new run."
     )
-    if any(key.endswith(" code") for key in changed):
-        message += " A code hash covers the Python version and every value that the code reads."
     if "data" in changed and saved.get(VERSION_KEY) == 1:
         message += (
             " If the files are unchanged, release 0.2.0 read them into other splits or batches, so "
@@ -134,17 +125,14 @@ def check_fingerprint(saved: Fingerprint, current: Fingerprint, location: object
     raise ValueError(message)
 
 
-def log_unverified_code(saved: Fingerprint, current: Fingerprint) -> None:
-    """Warns of the user's code in `current` that cannot be compared, now or at a later resume."""
+def log_unidentified_code(current: Fingerprint) -> None:
+    """Warns of the user's code in `current` that a later resume cannot compare."""
     for key, value in current.items():
-        is_unrecorded = bool(saved) and saved.get(key, UNRECORDED) == UNRECORDED
         if _is_unidentified(key, value):
             logger.warning(
                 f"The {key} is {value}, so this run equals no other and cannot be resumed. Keep "
                 "that object in a class whose `__getstate__` omits it."
             )
-        elif key.endswith(" code") and str(value).startswith(hashing.PYTHON_TAG) and is_unrecorded:
-            logger.warning(f"This older run has no hash of its {key}, which must be unchanged.")
 
 
 def compute_tokenizer_hash(tokenizer: NanochatTokenizer) -> str:

@@ -117,10 +117,7 @@ def read_marker(checkpoint: Path) -> dict[str, Any]:
             sizes = {f"files/{name}": size for name, size in marker.get("file_sizes", {}).items()}
             older = {"total_steps": marker["settings"]["updates"], "seconds": 0.0, "sizes": sizes}
             return older | marker | {"step": int(marker["step"])}
-    raise ValueError(
-        f"{checkpoint} is in format {version}, and this release reads up to {FORMAT_VERSION}. "
-        "Upgrade keras_nanochat."
-    )
+    raise ValueError(f"{checkpoint} is in format {version}. Upgrade keras_nanochat.")
 
 
 def check_file_sizes(checkpoint: Path) -> None:

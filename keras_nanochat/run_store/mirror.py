@@ -56,10 +56,7 @@ class RemoteMirror:
 
         self.url, self.has_failed_upload = url, False
         self._versions: dict[str, tuple[int, int]] = {}  # of the files that both sides have
-        try:
-            self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
-        except ImportError as error:
-            raise ImportError(f"{url} needs `pip install gcsfs`, the `gcs` extra.") from error
+        self._filesystem, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
         with self._wrap_errors("list"):
             paths = self._filesystem.find(self._root)
         names = (path.removeprefix(self._root + "/") for path in paths)

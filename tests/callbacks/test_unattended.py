@@ -21,10 +21,11 @@ from keras_nanochat.callbacks.metrics import ProgressCallback
 callback = ProgressCallback(100)
 callback.on_train_begin()
 for step in (1, 2, 3):
-    callback.on_update({"step": step, "loss": 2.5, "tokens_per_second": 10.0}, False)
+    record = {"step": step, "loss": 2.5, "tokens_per_second": 10.0, "step_seconds": 2.0}
+    callback.on_update(record, False)
 callback.on_fit_end()
 """
-PROGRESS_LINE = "3/100 | loss 2.500 | 10 tokens/s | 0:00:00 left"
+PROGRESS_LINE = "3/100 | loss 2.500 | 10 tokens/s | 0:03:14 left"
 
 
 @pytest.mark.one_backend
@@ -33,8 +34,9 @@ def test_progress_is_plain_text_in_a_notebook(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")  # as ipykernel sets it
     callback = ProgressCallback(100)
     for step in (1, 2, 3):
-        callback.on_update({"step": step, "loss": 2.5, "tokens_per_second": 10.0}, False)
-    assert capsys.readouterr().err.splitlines()[-1].startswith(PROGRESS_LINE[:36])
+        record = {"step": step, "loss": 2.5, "tokens_per_second": 10.0, "step_seconds": 2.0}
+        callback.on_update(record, False)
+    assert capsys.readouterr().err.splitlines()[-1] == PROGRESS_LINE
 
 
 @pytest.mark.verify
@@ -43,7 +45,7 @@ def test_progress_reaches_the_saved_output_of_a_kernel():
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(PROGRESS_SCRIPT)])
     outputs = nbclient.execute(notebook).cells[0].outputs
-    assert PROGRESS_LINE[:36] in "".join(o.text for o in outputs if o.output_type == "stream")
+    assert PROGRESS_LINE in "".join(o.text for o in outputs if o.output_type == "stream")
 
 
 @pytest.mark.one_backend

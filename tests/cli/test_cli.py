@@ -39,7 +39,7 @@ for arguments in [[], *([name] for name in sys.argv[1:])]:
 
 
 @pytest.mark.one_backend
-@pytest.mark.parametrize("command", ["plan --hardware=v9-8", "unknown", "plan --model-tag=a"])
+@pytest.mark.parametrize("command", ["plan --hardware=v9-8", "unknown"])
 def test_debug_adds_the_traceback_to_an_error(command, capsys):
     def get_stderr(*arguments):
         with pytest.raises(SystemExit, match=r"^2$"):
@@ -149,9 +149,8 @@ def test_metrics_reach_tensorboard_and_wandb(corpus, tmp_path, monkeypatch):
     ("extra_flags", "message"),
     [
         (["--fp8"], "matmul_dtype='float8' needs hardware support"),
-        (["--fp8-recipe=rowwise"], "--fp8-recipe is not supported"),
         (["--total-batch-size=100"], "total_batch_size=100 tokens does not divide"),
-        (["--device-batch-size=3"], "device_batch_size=3"),
+        (["--device-batch-size=3", "--total-batch-size=1024"], "micro_batch_size=3 does not"),
         (["--tokenizer=nanochat_d4"], "vocab_size=300 does not match the tokenizer"),
         (["--data=/no/such/corpus"], "no corpus at"),
         (["--depth=0"], "depth=0"),

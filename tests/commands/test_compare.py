@@ -101,7 +101,7 @@ def test_verdict_explains_what_cannot_be_concluded(
 @pytest.mark.parametrize(
     ("hashes", "verdict", "notes"),
     [
-        ({"model": "other"}, "noise unknown: run more seeds", ["it started from another model"]),
+        ({"model": "other"}, "noise unknown: run more seeds", ["model differs"]),
         ({"reward code": "other"}, "not comparable", ["reward code differs"]),
     ],
 )

@@ -92,15 +92,10 @@ def test_sft_restores_optimizer_resumes_exactly_and_reports(corpus, tmp_path, ca
     )
 
 
-def test_sft_with_lora_trains_only_adapters(tmp_path, capsys):
+def test_sft_with_lora_trains_only_adapters(tmp_path):
     lm, before = build_tiny_lm(num_layers=1), build_tiny_lm(num_layers=1)
     summary = kn.sft(lm, tmp_path, generate_conversations(30), lora_rank=2, **NO_EVALUATION)
-    stderr = capsys.readouterr().err
-    assert (
-        "starts from zero state" in stderr
-        and "too large for so few" in stderr
-        and summary["step"] >= 20
-    )
+    assert summary["step"] >= 20
     merged, batch = kn.from_preset(tmp_path), build_inputs([[1, 2, 3]])
     pairs = zip(merged.weights, before.weights, strict=True)
     changed = {a.path.split("/")[-2] for a, b in pairs if (to_numpy(a) != to_numpy(b)).any()}

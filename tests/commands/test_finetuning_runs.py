@@ -171,7 +171,7 @@ def test_rl_resumes_with_its_holdout_and_rejects_other_answers(tmp_path):
         kn.rl(build_lm(), tmp_path, data=table, reward=lambda problem, reply: 0, **RL_FLAGS)
 
 
-def test_release_rl_run_keeps_its_step_count(tmp_path, capsys):
+def test_release_rl_run_keeps_its_step_count(tmp_path):
     """The stored run's 6 steps are also 3 epochs of 5 problems, in full batches of 2."""
     directory = shutil.copytree(RELEASE_DIRECTORY / "rl", tmp_path / "rl")
     [path] = directory.glob("checkpoints/*/run.json")
@@ -179,7 +179,6 @@ def test_release_rl_run_keeps_its_step_count(tmp_path, capsys):
     path.write_text(json.dumps(marker | {"settings": marker["settings"] | flags}))
     summary = stored_formats.train_run("rl", RELEASE_DIRECTORY, directory, **flags)
     assert summary["finished"] and summary["step"] == 6
-    assert "keeps its schedule of 6 steps. A new run has 9." in capsys.readouterr().err
 
 
 def test_custom_problems_keep_their_fields_and_validation_split(tmp_path):

@@ -48,7 +48,7 @@ def read_files(directory):
 
 
 @pytest.mark.one_backend
-def test_errors_precede_training_and_keep_existing_files(flags, tmp_path, capsys):
+def test_errors_precede_training_and_keep_existing_files(flags, tmp_path, capsys, monkeypatch):
     out = tmp_path / "out"
     invalid = write_jsonl(tmp_path / "invalid.jsonl", [{"messages": [{"role": "robot"}]}])
     with pytest.raises(ValueError, match=r"invalid\.jsonl, line 1"):
@@ -56,6 +56,10 @@ def test_errors_precede_training_and_keep_existing_files(flags, tmp_path, capsys
     with pytest.raises(FileNotFoundError, match="no test split of mmlu"):
         kn.speedrun(out, **flags, tasks="mmlu", task_data=tmp_path / "absent")
     assert "there is no GPU or TPU" in capsys.readouterr().err
+    usage = shutil.disk_usage(tmp_path)._replace(free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    with pytest.raises(OSError, match=r"The speedrun's output needs .* GB free"):
+        kn.speedrun(out, **flags)
     with pytest.raises(FileNotFoundError, match="no complete speedrun in"):
         kn.speedrun(out, **flags, resume_from=tmp_path / "absent")
     path = write_jsonl(out / "tokenizer" / "notes.jsonl", ["the user's own"])
@@ -94,7 +98,7 @@ def test_tiny_speedrun_ends_in_a_model_that_chats(flags, tmp_path, monkeypatch, 
     monkeypatch.setattr(plan, "MIN_BATCH_TOKENS", 512)
     del flags["chat_data"], flags["dtype"]
     result = kn.speedrun(tmp_path / "out", **flags)
-    assert "Precision: float32, because" in capsys.readouterr().err
+    assert "Training in float32" in capsys.readouterr().err
     assert result["finished"] and result["scores"].keys() == {"arithmetic"}
     assert result["pretraining_val_bpb"] < 1 and all(result["base_samples"].values())
     lm = kn.from_preset(result["model"])

@@ -1,13 +1,10 @@
 """A speedrun's plan for simulated hardware, and its errors before training."""
 
-import re
-import shutil
 from pathlib import Path
 
 import pytest
 from helpers import REFERENCE_DIRECTORY
 
-from keras_nanochat.commands.speedrun.hardware import check_disk_space
 from keras_nanochat.commands.speedrun.plan import (
     MAX_EPOCHS,
     DataSizes,
@@ -81,7 +78,7 @@ def test_plan_counts_the_checkpoints_that_drive_keeps(flags, checkpoint_count):
 def test_small_corpus_ends_early_and_needs_no_download():
     plan = make_plan("8h", SMALL_GPU, DataSizes(1e6, 1e5))
     assert plan.max_steps * plan.total_batch_size <= MAX_EPOCHS * 1e6
-    assert "the run ends early" in plan.format_summary()
+    assert "limited by corpus" in plan.format_summary()
     assert (plan.shards, plan.conversations, plan.tasks) == (0, 0, [])
 
 
@@ -120,17 +117,15 @@ def test_tokenizing_takes_at_most_a_third_of_finetuning():
 
 
 @pytest.mark.parametrize("flags", [{}, {"depth": 12}])
-def test_impossible_budget_names_one_that_works(flags):
-    with pytest.raises(ValueError, match="too short for this machine") as error:
+def test_impossible_budget_is_rejected(flags):
+    with pytest.raises(ValueError, match="45s is too short for this machine"):
         make_plan("45s", CPU, **flags)
-    budget = re.search(r"at least (\w+)", str(error.value))[1]
-    assert make_plan(budget, CPU, **flags).steps >= 50
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"budget": "8"}, "without a unit is in seconds"),
+        ({"budget": "8"}, "budget of 8s is too short"),
         ({"budget": "all day"}, "not a duration"),
         ({"tasks": "core,trivia"}, "must be none, or some of"),
         ({"depth": 32}, "Raise max_output_gb"),
@@ -139,15 +134,6 @@ def test_impossible_budget_names_one_that_works(flags):
 def test_invalid_flags_are_rejected(flags, message):
     with pytest.raises(ValueError, match=message):
         make_plan(**{"budget": "8h"} | flags, speed=TPU_SLICE)
-
-
-def test_needs_on_one_disk_are_added(tmp_path, monkeypatch):
-    settings = SpeedrunSettings(out=tmp_path, download_directory=tmp_path / "a", chat_data="chats")
-    plan, usage = make_plan("8h", TPU_SLICE), shutil.disk_usage(tmp_path)._replace(free=20e9)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    with pytest.raises(OSError, match=r"GB in out, .* GB in download_directory.* 20.00 GB free"):
-        check_disk_space(settings, plan, tmp_path, "tokenizer")
-    check_disk_space(settings, plan, tmp_path, "fine-tuning")
 
 
 @pytest.mark.parametrize("is_copying", [False, True])

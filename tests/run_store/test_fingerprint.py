@@ -42,17 +42,15 @@ def test_validation_data_and_total_steps_distinguish_runs_and_may_change_on_resu
 
 def test_unidentified_code_is_reported_and_differs_from_itself(capsys):
     run = CURRENT | {"loss code": "unidentified (cannot pickle a lock)"}
-    fingerprint.log_unverified_code({}, run)
+    fingerprint.log_unidentified_code(run)
     assert "cannot pickle a lock), so this run equals no other" in capsys.readouterr().err
     assert find_differences(run, run) == ["loss code"]
 
 
-def test_older_run_with_a_custom_loss_needs_one_and_then_stores_its_hash(capsys):
+def test_older_run_with_a_custom_loss_needs_one_and_then_stores_its_hash():
     saved = fingerprint.migrate_fingerprint(RELEASE_0_3_0 | {"loss argument": "a"})
     current = {"loss code": f"{PYTHON_TAG}:b"}
     check_fingerprint(saved, current, "run")
-    fingerprint.log_unverified_code(saved, current)
-    assert "has no hash of its loss code" in capsys.readouterr().err
     with pytest.raises(ValueError, match="loss code was 'unrecorded' and is None"):
         check_fingerprint(saved, {"loss code": None}, "run")
     resumed = fingerprint.migrate_fingerprint(saved | current)

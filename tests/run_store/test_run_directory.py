@@ -166,4 +166,4 @@ def test_pretrain_copies_its_optimizer_and_sft_starts_another(corpus, tmp_path, 
     assert kn.sft(tmp_path / "base", tmp_path / "sft", generate_conversations(8), **flags)[
         "finished"
     ]
-    assert "zero state, because that run had another optimizer" in capsys.readouterr().err
+    assert "optimizer starts from its state" not in capsys.readouterr().err

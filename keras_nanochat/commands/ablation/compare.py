@@ -29,6 +29,7 @@ METRIC_SETTINGS = {
     "loss": ("tokenizer", "packing", "loss code", "loss argument", "reward code"),
     **dict.fromkeys(("reward", "val_reward", "pass@1"), ("reward code",)),
 }
+CONFOUNDING_SETTINGS = ("tokenizer", "max_seq_len", "model")
 CONFIDENCE = 0.95
 FLOPS_TOLERANCE = 0.02
 MIN_FLOPS_RANGE = 1.5  # A scaling law needs at least this ratio of the largest to the smallest run.
@@ -137,20 +138,12 @@ def _list_confounders(group: Group, baseline: Group) -> list[str]:
     flops, baseline_flops = (x.compute_mean("flops") for x in (group, baseline))
     if flops and baseline_flops and abs(flops / baseline_flops - 1) > FLOPS_TOLERANCE:
         notes.append(f"it used {flops / baseline_flops:.3g}x the FLOPs")
-    changed = set(list_changes(group.runs[0], baseline.runs[0]))
-    if {"tokenizer", "max_seq_len"} & changed:
-        notes.append("the validation text was split into other sequences")
-    if "model" in changed:
-        notes.append("it started from another model")
+    changed = list_changes(group.runs[0], baseline.runs[0])
+    notes += [f"{name} differs" for name in changed if name in CONFOUNDING_SETTINGS]
     if group.settings["total steps"] or baseline.settings["total steps"]:
         notes.append("finish_in shortened a schedule")
-    has_hashes = all("validation data" in run.settings for run in runs)
-    if not has_hashes and len({run.flags["data"] for run in runs}) > 1:
-        notes.append("an older run has no hash of its validation data, which may differ")
     if len({run.hardware for run in runs}) > 1:
         notes.append("seconds are not comparable, because the hardware differs")
-    elif any(run.shared_device for run in runs):
-        notes.append("seconds are not comparable, because runs shared the device")
     return notes
 
 

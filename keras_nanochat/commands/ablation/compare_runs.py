@@ -49,7 +49,6 @@ class Run:
     records: list[dict[str, Any]]
     hardware: str
     configuration: str | None = None
-    shared_device: bool = False
 
     def _get_step_seconds(self, record: dict[str, Any]) -> float:
         if "step_seconds" in record:
@@ -112,20 +111,20 @@ class Group:
         return {seed: statistics.fmean(repeats) for seed, repeats in values.items()}
 
 
-def read_manifest(directory: Path) -> dict[str, dict[str, Any]]:
-    """Returns all of a sweep's runs by relative path, or {} if `directory` is not a sweep's."""
+def read_manifest(directory: Path) -> list[str]:
+    """Returns the relative paths of all of a sweep's runs, or [] if `directory` is not a sweep."""
     if not (path := directory / MANIFEST_FILE).exists():
-        return {}
+        return []
     try:
         manifest = json.loads(path.read_bytes())
-        version, runs = int(manifest["format_version"]), dict(manifest["runs"])
+        version, runs = int(manifest["format_version"]), list(dict(manifest["runs"]))
     except (ValueError, LookupError, TypeError):
         raise ValueError(f"{path} was not written by `sweep`. Use another directory.") from None
     if version > MANIFEST_VERSION:
         raise ValueError(f"{path} is in format {version}. Upgrade keras_nanochat.")
     # Release 0.3.0 listed only the runs of the latest call.
     paths = (path.relative_to(directory).as_posix() for path in sorted(directory.glob("*/seed_*")))
-    return runs | {path: {} for path in paths if path not in runs and path[-1].isdigit()}
+    return runs + [path for path in paths if path not in runs and path[-1].isdigit()]
 
 
 def _read_run(directory: Path, records: list[dict[str, Any]]) -> Run:
@@ -157,13 +156,12 @@ def iterate_runs(directory: Path) -> Iterator[Run]:
             f"{directory} is not a run or a sweep: it has no {layout.SETTINGS_FILE} or "
             f"{MANIFEST_FILE}. Pass the `out` of pretrain, sft, rl or sweep."
         )
-    for path, entry in (manifest or {"": {}}).items():
+    for path in manifest or [""]:
         with wrap_read_errors(run_directory := directory / path):
             records = report.read_records(run_directory)
             run = _read_run(run_directory, records) if records else None
         if run:
             run.configuration = path.partition("/")[0] or None
-            run.shared_device = entry.get("shared_device", False)
             yield run
         elif not manifest:
             logger.warning(f"{directory} has not completed a step, so it is left out.")

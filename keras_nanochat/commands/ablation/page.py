@@ -13,7 +13,6 @@ from keras_nanochat.run_store import report
 PAGE_MARKER = b'<meta name="generator" content="keras_nanochat compare">'
 TEMPLATE_PATH = Path(__file__).with_name("compare.html.jinja")
 AXIS_TITLES = {"step": "Steps", "flops": "Training FLOPs", "seconds": "Training seconds"}
-INITIAL_FRACTION = 0.1  # of a loss curve, whose steep start may leave the chart
 
 
 def check_page_path(path: Path) -> None:
@@ -44,21 +43,16 @@ def _render_curves(
     groups: Sequence[Group], colors: Mapping[str, str], metric: str, axis: str
 ) -> str | None:
     """Draws each seed as a faint line, and their mean if they have the same number of points."""
-    axes, later_values = report.create_axes(AXIS_TITLES[axis]), []
+    axes = report.create_axes(AXIS_TITLES[axis])
     for group in groups:
         curves = [x for run in group.runs if (x := _compute_curve(run, metric, axis)) is not None]
         has_mean = len({curve.shape for curve in curves}) == 1
         for curve in curves:
             alpha = 0.3 if has_mean else 1
             report.draw_curve(axes, curve, color=colors[group.name], linewidth=0.7, alpha=alpha)
-            later_values += list(curve[1, int(INITIAL_FRACTION * curve.shape[1]) :])
         if has_mean:
             report.draw_curve(axes, np.mean(curves, axis=0), color=colors[group.name])
-    if not later_values:
-        return None
-    if metric == "loss" and (span := np.ptp(later_values)):
-        axes.set_ylim(min(later_values) - 0.05 * span, max(later_values) + 0.05 * span)
-    return report.encode_chart(axes)
+    return report.encode_chart(axes) if axes.lines else None
 
 
 def _render_scaling_laws(result: Mapping[str, Any], colors: Mapping[str, str]) -> str:

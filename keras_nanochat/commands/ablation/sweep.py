@@ -107,10 +107,7 @@ def sweep(
     if len(failed) == len(runs):
         raise ValueError(f"Every run failed. The first error was {next(iter(failed.values()))}")
     finished_count = sum(layout.is_finished(settings.out / path) for path in runs.keys() - failed)
-    if finished_count + len(failed) < len(runs):
-        logger.info(
-            f"{finished_count} of {len(runs)} runs are finished. Repeat the call to resume."
-        )
+    logger.info(f"{finished_count} of {len(runs)} runs are finished.")
     # The directory of a failed run may hold the results of other settings.
     failed_directories = [settings.out / path for path in failed]
     stored_runs = compare_runs.iterate_runs(settings.out)
@@ -121,17 +118,14 @@ def sweep(
 
 def _update_manifest(settings: SweepSettings, paths: list[str]) -> None:
     """Lists `paths` and then the earlier runs, after copying those that only `resume_from` has."""
-    stored_runs, source_runs = compare_runs.read_manifest(settings.out), {}
+    stored_runs, source_runs = compare_runs.read_manifest(settings.out), []
     if settings.resume_from:
         source = Path(settings.resume_from).expanduser()
         if not (source_runs := compare_runs.read_manifest(source)):
             raise FileNotFoundError(f"resume_from={source} holds no sweep. Pass a sweep's `out`.")
         tokenizers = [str(x.relative_to(source)) for x in source.glob(f"{TOKENIZER_DIRECTORY}/*")]
         layout.copy_entries(source, settings.out, [*tokenizers, *source_runs])
-    runs: dict[str, Any] = {path: {} for path in paths} | source_runs | stored_runs
-    for path in paths:
-        if settings.jobs > 1 and not layout.is_finished(settings.out / path):
-            runs[path] = {"shared_device": True}
+    runs: dict[str, Any] = {path: {} for path in (*paths, *source_runs, *stored_runs)}
     manifest = {"format_version": compare_runs.MANIFEST_VERSION, "runs": runs}
     report.write_text(settings.out / compare_runs.MANIFEST_FILE, json.dumps(manifest, indent=2))
 

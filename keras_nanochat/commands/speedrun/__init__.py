@@ -19,7 +19,7 @@ from keras_nanochat.commands.evaluate import evaluate
 from keras_nanochat.commands.pretrain import pretrain
 from keras_nanochat.commands.sft import sft
 from keras_nanochat.commands.speedrun import hardware
-from keras_nanochat.commands.speedrun.plan import MIN_BATCH_TOKENS
+from keras_nanochat.commands.speedrun.plan import MIN_BATCH_TOKENS, estimate_output_bytes
 from keras_nanochat.commands.speedrun.state import (
     SPEEDRUN_ENTRIES,
     TOKENIZER_DIRECTORY,
@@ -31,7 +31,7 @@ from keras_nanochat.commands.speedrun.state import (
     read_inputs,
 )
 from keras_nanochat.commands.tokenizer import train_on_corpus
-from keras_nanochat.config.commands.run import format_duration, parse_duration
+from keras_nanochat.config.commands.run import parse_duration
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
 from keras_nanochat.config.recipe import Recipe
 from keras_nanochat.data.discovery.climbmix import plan_shards
@@ -43,7 +43,7 @@ from keras_nanochat.data.tasks.tasks import stream_task
 from keras_nanochat.evaluation.results import EvaluationResult
 from keras_nanochat.generation.chat import stream_continuation
 from keras_nanochat.run_store import layout, mirror, model_loading, report, storage
-from keras_nanochat.utils.files import delete_path
+from keras_nanochat.utils.files import check_disk_space, delete_path
 from keras_nanochat.utils.logging import logger
 
 STAGES = ("tokenizer", "pretraining", "fine-tuning", "evaluation")
@@ -136,20 +136,16 @@ class Speedrun:
         self.location, self.directory = location, location.path
         self.base_directory = location.path / layout.SPEEDRUN_BASE_DIRECTORY
         if backends.devices.get_device_info().platform == "cpu":
-            logger.warning(
-                "Warning: there is no GPU or TPU, so this budget trains only a very small model. "
-                "In Kaggle or Colab, select an accelerator in the notebook's settings."
-            )
+            logger.warning("Warning: there is no GPU or TPU, so the model will be very small.")
         if is_new := state is None:
             plan = hardware.measure_and_plan(settings, inputs.sizes, start_time)
             state = SpeedrunState(inputs.identity, plan, {})
         self.state, self.plan = state, state.plan
         logger.info(self.plan.format_summary())
-        if hardware.get_step_flags(settings, self.plan)["dtype"] != settings.dtype:
-            logger.info("  Precision: float32, because casts would slow so narrow a model down.")
-        if (stage := self._find_next_stage()) in STAGES[:3]:
-            hardware.check_disk_space(settings, self.plan, self.directory, stage)
         if is_new:
+            hint = "Free disk space, set `scratch`, or lower max_output_gb."
+            output_bytes = estimate_output_bytes(settings, self.plan)
+            check_disk_space(self.directory, output_bytes, "The speedrun's output", hint)
             check_task_data(settings, self.plan.tasks)
             state.seconds["planning"] = round(time.monotonic() - start_time, 1)
             state.save_json(location)
@@ -184,12 +180,6 @@ class Speedrun:
         default_seconds = layout.read_marker(checkpoint)["seconds"] if checkpoint else 0.0
         return self.state.seconds.get(stage, default_seconds)
 
-    def _estimate_min_seconds(self, stage: str) -> float:
-        """Returns the time from the start of `stage` until it can stop at `time_limit`."""
-        if stage != "evaluation":
-            return self.plan.startup_seconds
-        return self.plan.stage_seconds[stage] - self._read_saved_seconds(stage)
-
     def run_stages(self) -> dict[str, Any]:
         """Runs stages until the last or the time limit, and returns the summary."""
         functions = (
@@ -201,7 +191,10 @@ class Speedrun:
         has_progressed = False  # Every invocation makes progress, however short its time limit.
         while (stage := self._find_next_stage()) != "finished":
             self._delete_completed_checkpoints()
-            if has_progressed and self._get_remaining_limit() <= self._estimate_min_seconds(stage):
+            min_seconds = self.plan.startup_seconds
+            if stage == "evaluation":  # which has no checkpoint to stop at
+                min_seconds = self.plan.stage_seconds[stage]
+            if has_progressed and self._get_remaining_limit() <= min_seconds:
                 break
             logger.info(f"Stage {STAGES.index(stage) + 1} of {len(STAGES)}: {stage}.")
             self._stage_start_time = time.monotonic() - self._read_saved_seconds(stage)
@@ -349,9 +342,6 @@ class Speedrun:
             if scores := [r["val_bpb"] for r in report.read_records(directory) if "val_bpb" in r]:
                 summary[name] = scores[-1]
         total_seconds = sum(map(self._read_saved_seconds, ("planning", *STAGES)))
-        logger.info(
-            f"Used {format_duration(total_seconds)} of the budget of {self.settings.budget}."
-        )
         return summary | {
             "scores": self.state.scores,
             "replies": self.state.replies,

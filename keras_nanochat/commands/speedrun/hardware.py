@@ -1,10 +1,8 @@
-"""Measuring the machine for a speedrun: its training speed and its free disk space."""
+"""Measuring the machine for a speedrun: its training speed, from which the plan follows."""
 
-import collections
 import dataclasses
 import gc
 import time
-from pathlib import Path
 from typing import Any
 
 from keras_nanochat import backends
@@ -15,16 +13,13 @@ from keras_nanochat.commands.speedrun.plan import (
     Throughput,
     build_feasible_plan,
     build_plan,
-    estimate_output_bytes,
 )
 from keras_nanochat.config.commands.pretrain import ModelSettings
 from keras_nanochat.config.commands.run import StepSettings, select_fields
 from keras_nanochat.config.commands.speedrun import SpeedrunSettings
-from keras_nanochat.data.discovery.climbmix import CORPORA
 from keras_nanochat.distribution.estimates import get_peak_flops
 from keras_nanochat.distribution.launcher import launch_per_device
 from keras_nanochat.distribution.mesh import use_mesh
-from keras_nanochat.utils import files
 from keras_nanochat.utils.logging import logger
 
 # These guesses only select the first model to time.
@@ -32,10 +27,6 @@ GUESSED_MFU, GUESSED_CPU_FLOPS, GUESSED_ACCELERATOR_FLOPS = 0.2, 5e10, 1e13
 TIMED_STEPS, MAX_MEASUREMENTS, MEASUREMENT_FRACTION = 5, 3, 0.08
 MIN_BUDGET_TO_COMPILE = 1800  # torch.compile takes minutes, in each stage.
 MAX_FLOAT32_DEPTH = 3  # Such narrow models spend more on casts than 16-bit matmuls save.
-DISK_HINT = (
-    "Free disk space, move one of those to another disk, set `scratch`, or lower max_output_gb or "
-    "the budget for a new run."
-)
 
 
 def get_step_flags(settings: SpeedrunSettings, plan: SpeedrunPlan) -> dict[str, Any]:
@@ -94,29 +85,3 @@ def measure_and_plan(
         speed = measure_throughput(**get_step_flags(settings, plan), **plan.get_model_flags())
         timed_depths.add(plan.depth)
     return build_feasible_plan(settings, sizes, speed, time.monotonic() - start_time)
-
-
-def check_disk_space(
-    settings: SpeedrunSettings, plan: SpeedrunPlan, directory: Path, stage: str
-) -> None:
-    """Raises `OSError` unless each disk can hold what `stage` and the later stages write."""
-    # A plan that an earlier release stored may exceed `max_output_gb` on Drive, and must resume.
-    output_bytes = min(estimate_output_bytes(settings, plan), int(settings.max_output_gb * 1e9))
-    # By flag: its directory, its peak size, and the patterns of the files that count toward that.
-    requirements = {"out": (directory, output_bytes, ["**/model/**/*", "**/checkpoints/**/*"])}
-    if settings.scratch:
-        requirements["scratch"] = settings.scratch, 2 * plan.checkpoint_bytes, ["*/step_*/**/*"]
-    if plan.shards and stage != "fine-tuning":
-        size = (plan.shards + 1) * CORPORA[plan.corpus_source].shard_file_bytes
-        requirements["download_directory"] = settings.download_directory, size, ["**/*.parquet"]
-
-    required_by_disk: dict[int, dict[str, int]] = collections.defaultdict(dict)
-    for name, (path, byte_count, patterns) in requirements.items():
-        path = Path(path).expanduser()
-        byte_count -= sum(files.count_file_bytes(path, pattern) for pattern in patterns)
-        if byte_count > 0:
-            required_by_disk[files.find_existing_ancestor(path).stat().st_dev][name] = byte_count
-    for required in required_by_disk.values():
-        parts = ", ".join(f"{size / 1e9:.3g} GB in {name}" for name, size in required.items())
-        path = Path(requirements[next(iter(required))][0]).expanduser()
-        files.check_disk_space(path, sum(required.values()), f"The speedrun ({parts})", DISK_HINT)

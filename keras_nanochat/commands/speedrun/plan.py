@@ -120,29 +120,14 @@ class SpeedrunPlan:
     def format_summary(self) -> str:
         """Returns the lines that a speedrun logs first."""
         stages = ", ".join(f"{k} {format_duration(v)}" for k, v in self.stage_seconds.items())
-        corpora = {"user": "the corpus", "tinystories": "TinyStories"}
-        source = corpora.get(self.corpus_source, f"up to {self.shards} shards of ClimbMix")
-        chats = {
-            "user": "your conversations",
-            "generated": f"{self.conversations:,} generated conversations",
-            "smoltalk": f"{self.conversations:,} conversations of SmolTalk",
-            "mixture": "upstream's mixture",
-        }
-        limits = {
-            "max_output_gb": "\n  max_output_gb limits the depth. A larger value, or `scratch`, "
-            "allows a better model.",
-            "corpus": f"\n  The corpus is too small to fill the budget in {MAX_EPOCHS} epochs, so "
-            "the run ends early. More text gives a better model.",
-        }
         return (
             f"Plan: depth {self.depth}, {self.parameters:,} parameters, context "
             f"{self.max_seq_len:,}, vocabulary {self.vocab_size:,}, recipe {self.recipe}.\n"
-            f"  Pretraining: about {self.tokens:,} tokens of {source}, in {self.steps:,} steps at "
-            f"{self.tokens_per_second:,} tokens/s.\n"
-            f"  Fine-tuning: {chats[self.chat_source]}.\n"
+            f"  Data: corpus={self.corpus_source}, conversations={self.chat_source}.\n"
+            f"  Pretraining: about {self.tokens:,} tokens in {self.steps:,} steps at "
+            f"{self.tokens_per_second:,} tokens/s, limited by {self.limited_by}.\n"
             f"  Time: {stages}.\n"
             f"  Scores: {', '.join(['bits per byte', *self.tasks])}."
-            f"{limits.get(self.limited_by, '')}"
         )
 
 
@@ -199,8 +184,7 @@ def _plan_finetuning(
         tokens = max(max_seconds * tokens_per_second, GENERATED_FRACTION * spare_tokens)
         tokens = min(tokens, GENERATED_TOKENS)
         count = max(round(tokens / TOKENS_PER_GENERATED_CONVERSATION), MIN_CONVERSATIONS)
-        loading_seconds = tokens / TOKENS_PER_CONVERSATION / CONVERSATIONS_PER_SECOND
-        return "generated", loading_seconds + tokens / tokens_per_second, count
+        return "generated", tokens / tokens_per_second, count
     seconds = MIXTURE_TOKENS / tokens_per_second + MIXTURE_CONVERSATIONS / CONVERSATIONS_PER_SECOND
     if seconds <= max_seconds:
         return "mixture", seconds, 0
@@ -332,22 +316,12 @@ def build_plan(
 def build_feasible_plan(
     settings: SpeedrunSettings, sizes: DataSizes, speed: Throughput, spent_seconds: float
 ) -> SpeedrunPlan:
-    """Returns the plan, or raises `ValueError` with a budget that allows `MIN_STEPS` steps."""
-
-    def build_plan_for_budget(budget_seconds: float) -> SpeedrunPlan:
-        changed_settings = dataclasses.replace(settings, budget=f"{budget_seconds:.3f}")
-        return build_plan(changed_settings, sizes, speed, spent_seconds)
-
-    def is_feasible(plan: SpeedrunPlan) -> bool:
-        return plan.steps >= MIN_STEPS or plan.limited_by == "corpus"
-
-    if is_feasible(plan := build_plan_for_budget(budget_seconds := settings.budget_seconds)):
-        return plan
-    while not is_feasible(build_plan_for_budget(budget_seconds)):
-        budget_seconds *= 1.25
-    raise ValueError(
-        f"budget={settings.budget!r} is too short for this machine: depth {plan.depth} trains at "
-        f"{plan.tokens_per_second:,} tokens/s, and each stage takes {plan.startup_seconds:.0f} s "
-        f"to start. Use a budget of at least {format_duration(1.25 * budget_seconds)}"
-        f"{', or a smaller depth' if plan.depth > 1 else ''}."
-    )
+    """Returns the plan, or raises `ValueError` if the budget allows fewer than `MIN_STEPS`."""
+    plan = build_plan(settings, sizes, speed, spent_seconds)
+    if plan.steps < MIN_STEPS and plan.limited_by != "corpus":
+        raise ValueError(
+            f"A budget of {format_duration(settings.budget_seconds)} is too short for this "
+            f"machine: depth {plan.depth} trains at {plan.tokens_per_second:,} tokens/s, and each "
+            f"stage takes {plan.startup_seconds:.0f} s to start. Raise budget, or lower depth."
+        )
+    return plan

@@ -14,6 +14,7 @@ from keras_nanochat.data.discovery import corpus
 from keras_nanochat.data.discovery.resolve import DataSource, resolve_source
 from keras_nanochat.evaluation.chat_tasks import CHAT_TASKS, ChatTasks
 from keras_nanochat.evaluation.core import read_bundle
+from keras_nanochat.formats.keras_preset import wrap_read_errors
 from keras_nanochat.run_store import fingerprint, layout, report
 from keras_nanochat.run_store.layout import SPEEDRUN_BASE_DIRECTORY, SPEEDRUN_FILE
 from keras_nanochat.run_store.mirror import Location
@@ -143,21 +144,13 @@ def read_state(directory: Path) -> SpeedrunState | None:
     """Returns the state of the speedrun in `directory`, or None if there is none."""
     if not (path := directory / SPEEDRUN_FILE).exists():
         return None
-    try:
+    with wrap_read_errors(path):
         contents = dict(json.loads(path.read_bytes()))
         if (version := contents.pop("format_version")) == 1:
             _migrate_format_1(contents)
         if version <= FORMAT_VERSION:
             return SpeedrunState(plan=SpeedrunPlan(**contents.pop("plan")), **contents)
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(
-            f"{path} is truncated, or was not written by `speedrun` ({error!r:.200}). Copy it "
-            "again, or use another out. Any model in that directory still loads."
-        ) from error
-    raise ValueError(
-        f"{path} is in format {version}, and this release reads up to {FORMAT_VERSION}. "
-        "Upgrade keras_nanochat."
-    )
+    raise ValueError(f"{path} is in format {version}. Upgrade keras_nanochat.")
 
 
 def open_state(
@@ -174,8 +167,6 @@ def open_state(
         )
     elif not state.is_copying:
         state.check_inputs(inputs, out)
-        if source:
-            logger.info(f"{out} already holds this speedrun, so it continues there.")
         return state
     if source is None:
         if state:

@@ -8,7 +8,6 @@ from keras_nanochat.config.commands.run import Range, ResumableSettings, parse_d
 from keras_nanochat.config.recipe import RecipeName
 
 TASKS = ("core", "arc_easy", "arc_challenge", "mmlu", "gsm8k", "chatcore", "arithmetic")
-MIN_BUDGET_SECONDS = 20  # No machine starts every stage in less.
 
 
 class SpeedrunSettings(ResumableSettings):
@@ -45,11 +44,7 @@ class SpeedrunSettings(ResumableSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.budget_seconds < MIN_BUDGET_SECONDS:
-            raise ValueError(
-                f"budget={self.budget!r} is too short to train a model on any hardware. Use at "
-                "least 2m. A number without a unit is in seconds."
-            )
+        parse_duration(self.budget)
         if set(self.list_named_tasks() or ()) - set(TASKS):
             raise ValueError(f"tasks={self.tasks!r} must be none, or some of {','.join(TASKS)}.")
 
