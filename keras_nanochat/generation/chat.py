@@ -17,27 +17,6 @@ SAMPLING_DEFAULTS: dict[str, Any] = {"max_new_tokens": 256, "temperature": 0.6, 
 REPLY_CONTEXT_FRACTION = 0.25  # of the context, which old turns must leave free for the reply
 
 
-def build_chat_prompt(
-    conversation: Conversation,
-    tokenizer: NanochatTokenizer,
-    context_length: int,
-    max_new_tokens: int,
-) -> list[int]:
-    """Returns the ids that prompt the next reply, without the oldest turns that do not fit."""
-    prompt, dropped_count = truncate_chat(conversation, tokenizer, context_length, max_new_tokens)
-    if len(prompt) >= context_length:
-        raise ValueError(
-            f"The message makes a prompt of {len(prompt):,} tokens, which is too long for this "
-            f"model's context of {context_length:,}. Shorten it."
-        )
-    if dropped_count:
-        logger.warning(
-            f"The conversation exceeds the context length of {context_length:,} tokens, so its "
-            f"{dropped_count:,} oldest turns were dropped."
-        )
-    return prompt
-
-
 def truncate_chat(
     conversation: Conversation,
     tokenizer: NanochatTokenizer,
@@ -91,10 +70,6 @@ class TextStream(Iterator[str]):
             return text_chunk
         raise StopIteration
 
-    def close(self) -> None:
-        """Stops generating, and frees the KV cache."""
-        self._tokens = iter(())
-
     def reply(self) -> Reply:
         """Returns the text so far, which can go into the next prompt."""
         return self._detokenizer.get_reply()
@@ -121,10 +96,18 @@ def stream_reply(lm: LanguageModel, conversation: Conversation, **settings: Any)
     """
     max_new_tokens = (SAMPLING_DEFAULTS | settings)["max_new_tokens"]
     context_length = lm.backbone.max_sequence_length
-    prompt = build_chat_prompt(conversation, lm.tokenizer, context_length, max_new_tokens or 0)
+    prompt, dropped_count = truncate_chat(
+        conversation, lm.tokenizer, context_length, max_new_tokens or 0
+    )
+    stream = TextStream(Engine(lm), prompt, **settings)  # It rejects a prompt that is too long.
+    if dropped_count:
+        logger.warning(
+            f"The conversation exceeds the context length of {context_length:,} tokens, so its "
+            f"{dropped_count:,} oldest turns were dropped."
+        )
     if not lm.is_chat_model:
         log_once("This is a base model, not trained to chat. `generate` continues a text.")
-    return TextStream(Engine(lm), prompt, **settings)
+    return stream
 
 
 def generate_reply(lm: LanguageModel, conversation: Conversation, **settings: Any) -> Reply:

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
-from keras_nanochat.generation import logprobs, sampling
+from keras_nanochat.generation import sampling
 from keras_nanochat.model.kv_cache import KVCache
 
 MAX_STEPS = 16
@@ -48,7 +48,7 @@ class DecodeState(NamedTuple):
         positions: `[B]` positions of those tokens.
         is_active: `[B]`. An inactive sequence only rewrites the cache entry of its last token.
         output_ids: `[N, B]` new tokens, or `NO_TOKEN`. The vocabulary size marks non-finite logits.
-        logprob_records: `[N, B, R]` records of `logprobs`. With R = 0, none is computed.
+        logprob_records: `[N, B, R]` records of log probabilities. R = 0 skips them.
     """
 
     step: Tensor
@@ -89,7 +89,7 @@ def compute_next_state(
     is_output = (ops.arange(MAX_STEPS, dtype="int32")[:, None] == state.step) & state.is_active
     records = state.logprob_records
     if records.shape[2]:
-        new_records = logprobs.compute_records(logits, next_ids)
+        new_records = sampling.compute_logprob_records(logits, next_ids)
         records = ops.where(is_output[:, :, None], new_records, records)
     return DecodeState(
         step=state.step + 1,

@@ -13,7 +13,7 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, jit
 from keras_nanochat.backends.common import Function
-from keras_nanochat.generation import decode_step, logprobs, sampling
+from keras_nanochat.generation import decode_step, sampling
 from keras_nanochat.language_model import LanguageModel
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.backbone import NanochatBackbone
@@ -96,17 +96,20 @@ class ModelRunner:
             return self.backbone.exit.compute_logits(hidden[:, -1], linear), cache
 
         def compile_scorer(score: Function) -> Function:
+            """Makes `score(logits, ids)` a function of weights, `[N, C]` hidden states and ids."""
+
             def score_hidden_states(linear: Linear, _: tuple, hidden: Tensor, ids: Tensor) -> tuple:
                 hidden = keras.ops.cast(hidden, self.dtype)
                 scores = score(self.backbone.exit.compute_logits(hidden, linear), ids)
                 return keras.tree.map_structure(jit.replicate_array, scores), ()
 
-            return jit.jit_layers(self._make_stateless(score_hidden_states))
+            compiled = jit.jit_layers(self._make_stateless(score_hidden_states))
+            return lambda weights, hidden, ids: compiled(weights, (), hidden, ids)[0]
 
         self._prefill_chunk = jit.jit_layers(self._make_stateless(prefill_chunk))
         self._compute_hidden_states = jit.jit_layers(self._make_stateless(compute_hidden_states))
-        self._compute_scores = compile_scorer(sampling.score_targets)
-        self._compute_records = compile_scorer(logprobs.compute_records)
+        self.score_targets = compile_scorer(sampling.score_targets)
+        self.compute_logprob_records = compile_scorer(sampling.compute_logprob_records)
         forward = self._make_stateless(compute_next_logits)
         self.compute_next_logits = jit.jit_layers(forward, is_in_loop=True)
         self.decode_loop = decode_step.compile_decode_loop(self.compute_next_logits)
@@ -140,14 +143,6 @@ class ModelRunner:
         state, cache = self.decode_loop(weights, cache, state, inputs, int(strategy), step_count)
         outputs = state.output_ids, state.logprob_records
         return list(map(keras.ops.convert_to_numpy, outputs)), cache
-
-    def score_targets(self, weights: Weights, hidden: np.ndarray, targets: np.ndarray) -> tuple:
-        """Returns each target's loss for `[N, C]` hidden states, and whether it is the argmax."""
-        return self._compute_scores(weights, (), hidden, targets)[0]
-
-    def compute_logprob_records(self, weights: Weights, hidden: Tensor, targets: Tensor) -> Tensor:
-        """Returns each target's record of `logprobs`, for `[N, C]` hidden states."""
-        return self._compute_records(weights, (), hidden, targets)[0]
 
     def compute_buffer_sizes(self, capacity: int) -> tuple[int, ...]:
         """Returns the slot count of each array of a cache, for positions below `capacity`."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from keras import ops
 
 from keras_nanochat.backends import Tensor, jit
@@ -14,6 +15,10 @@ from keras_nanochat.backends import Tensor, jit
 CANDIDATE_COUNTS = (64, 1024)
 BLOCK_SIZE = 32  # adjacent tokens, which are skipped together if their maximum is too small
 MIN_TEMPERATURE = 1e-20  # below it, sampling is greedy
+# A record of log probabilities holds the ids of the chosen token and of the `TOP_COUNT` most
+# probable tokens, and then their log probabilities. It is float32, which is exact below 2**24.
+TOP_COUNT = 20
+RECORD_SIZE = 2 * (1 + TOP_COUNT)
 
 
 class SamplingParameters(NamedTuple):
@@ -126,6 +131,20 @@ def score_targets(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     target_logits = ops.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
     argmax_ids = _compute_argmax(logits, ops.max(logits, axis=1, keepdims=True))
     return ops.logsumexp(logits, axis=1) - target_logits, argmax_ids == targets
+
+
+def compute_logprob_records(logits: Tensor, token_ids: Tensor) -> Tensor:
+    """Returns the `[B, RECORD_SIZE]` records of `[B]` tokens, chosen from `[B, V]` logits."""
+    _, top_ids = select_top_k(logits, TOP_COUNT)
+    ids = ops.concatenate([token_ids[:, None], ops.cast(top_ids, token_ids.dtype)], axis=1)
+    logprobs = ops.take_along_axis(logits, ids, axis=1) - ops.logsumexp(logits, axis=1)[:, None]
+    return ops.concatenate([ops.cast(ids, "float32"), logprobs], axis=1)
+
+
+def parse_logprob_record(record: np.ndarray, top_count: int) -> list[tuple[int, float]]:
+    """Returns (id, log probability) of the chosen token, and then of the most probable tokens."""
+    ids, logprobs = record.reshape(2, -1)[:, : 1 + top_count].tolist()
+    return list(zip(map(int, ids), logprobs, strict=True))
 
 
 def select_top_k(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

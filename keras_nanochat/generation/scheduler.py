@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_nanochat.generation import logprobs
+from keras_nanochat.generation import sampling
 from keras_nanochat.generation.decode_step import MAX_STEPS, NO_TOKEN, DecodeInputs, DecodeState
 from keras_nanochat.generation.detokenizer import ToolCallParser
 from keras_nanochat.generation.prefill import Prefiller
-from keras_nanochat.generation.sampling import SamplingParameters, Strategy, select_strategy
+from keras_nanochat.generation.sampling import SamplingParameters, Strategy
 from keras_nanochat.generation.shape_policy import MAX_CAPACITY, CacheShape, ShapePolicy
 from keras_nanochat.model.kv_cache import PREFILL_CHUNK_SIZE, KVCache
 from keras_nanochat.utils.integers import round_up_to_bucket
@@ -54,7 +54,6 @@ class SequenceState:
         tool: The state of its tool calls, if it may make any.
         logprob_records: A list to which the scheduler appends each token's record, or None.
         token_ids: The prompt and the new tokens. The model has yet to process the last one.
-        position: The position of the last token.
     """
 
     index: int
@@ -67,7 +66,7 @@ class SequenceState:
     logprob_records: list[np.ndarray] | None = None
 
     def __post_init__(self) -> None:
-        self.token_ids, self.position = list(self.prompt), len(self.prompt) - 1
+        self.token_ids = list(self.prompt)
         self.pause_ids = [*self.stop_ids, *([self.tool.call_end_id] if self.tool else [])]
         self._uniforms: collections.deque[float] = collections.deque()
 
@@ -85,7 +84,6 @@ class SequenceState:
                 self.tool.forced_ids.popleft()
             self.tool.process_token(token_id)
         self.token_ids.append(token_id)
-        self.position += 1
         stops = token_id in self.stop_ids
         self.remaining_tokens = 0 if stops else self.remaining_tokens - 1
         return Token(self.index, token_id, is_sampled, stops)
@@ -147,7 +145,7 @@ class Scheduler:
         min_active_count = len(running) if self.policy.ends_call_at_pause else 1
         state, inputs = _build_decode_arrays(self.slots, step_count, min_active_count)
         vocabulary_size = self.runner.architecture.vocabulary_size
-        strategy = select_strategy([sequence.sampling for sequence in running], vocabulary_size)
+        strategy = sampling.select_strategy([s.sampling for s in running], vocabulary_size)
         strategy = self.policy.select_strategy(strategy, _needs_logprobs(running))
         outputs, self.cache = self.runner.decode(self.weights, self.cache, state, inputs, strategy)
         tokens = self._append_tokens(*outputs)
@@ -159,8 +157,8 @@ class Scheduler:
 
     def warm_up(self, shapes: Sequence[CacheShape]) -> Iterator[CacheShape]:
         """Compiles all that decoding in `shapes` needs, and yields each shape afterwards."""
-        sampling, rng = SamplingParameters(0, 1, 1), np.random.default_rng(0)
-        sequence = SequenceState(0, [0, 0], 1, sampling, frozenset(), rng, None)
+        greedy, rng = SamplingParameters(0, 1, 1), np.random.default_rng(0)
+        sequence = SequenceState(0, [0, 0], 1, greedy, frozenset(), rng, None)
         first_rows = [0] * self.policy.replica_count
         for shape in shapes:
             self._resize_cache(*shape)
@@ -253,7 +251,7 @@ class Scheduler:
         """Returns a waiting prompt for each replica, up to the first that exceeds the capacity."""
         prompts = [self.waiting[0].prompt]
         for sequence in self.waiting:
-            if len(prompts) == self.policy.replica_count or sequence.position >= self.capacity:
+            if len(prompts) == self.policy.replica_count or len(sequence.prompt) > self.capacity:
                 break
             if sequence.prompt is not prompts[-1]:
                 prompts.append(sequence.prompt)
@@ -269,11 +267,11 @@ def _build_decode_arrays(
 ) -> tuple[DecodeState, DecodeInputs]:
     """Returns the initial state and the inputs of a call of up to `step_count` steps."""
     batch_size, running = len(slots), [sequence for sequence in slots if sequence]
-    record_size = logprobs.RECORD_SIZE if _needs_logprobs(running) else 0
+    record_size = sampling.RECORD_SIZE if _needs_logprobs(running) else 0
     state = DecodeState(
         step=np.zeros(1, "int32"),
         token_ids=np.array([s.token_ids[-1] if s else 0 for s in slots], "int32"),
-        positions=np.array([s.position if s else 0 for s in slots], "int32"),
+        positions=np.array([len(s.token_ids) - 1 if s else 0 for s in slots], "int32"),
         is_active=np.array([s is not None for s in slots]),
         output_ids=np.full((MAX_STEPS, batch_size), NO_TOKEN, "int32"),
         logprob_records=np.zeros((MAX_STEPS, batch_size, record_size), "float32"),

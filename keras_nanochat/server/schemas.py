@@ -7,7 +7,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from keras_nanochat.generation.chat import SAMPLING_DEFAULTS
-from keras_nanochat.generation.logprobs import TOP_COUNT
+from keras_nanochat.generation.sampling import TOP_COUNT
 
 MAX_BODY_BYTES = 2**20
 MAX_MESSAGE_COUNT = 4096

@@ -18,7 +18,7 @@ from keras_nanochat.data.conversations.records import (
 )
 from keras_nanochat.data.packing import pack_best_fit
 from keras_nanochat.data.tasks.gsm8k import parse_tool_calls
-from keras_nanochat.generation.chat import build_chat_prompt
+from keras_nanochat.generation.chat import truncate_chat
 
 pytestmark = pytest.mark.one_backend
 CONVERSATIONS = generate_conversations(5)
@@ -141,5 +141,5 @@ def test_long_conversation_is_truncated_for_training_and_chat(tokenizer, capsys)
     turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 50_000]
     conversations = tokenize_conversations([("here", turns)], tokenizer)
     assert ChatDataset(conversations, 32, 1, 0).counts["tokens_dropped"] == 3 * 100_000 - 32
-    assert len(build_chat_prompt(turns[:-1], tokenizer, 32, 8)) <= 24
+    assert len(truncate_chat(turns[:-1], tokenizer, 32, 8)[0]) <= 24
     assert "oldest turns were dropped" in capsys.readouterr().err

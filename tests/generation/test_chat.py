@@ -114,7 +114,7 @@ def test_chat_is_the_engine_on_the_rendered_conversation(lm):
 
 def test_old_turns_are_dropped_and_a_long_one_is_rejected(lm, capsys):
     turns = [{"role": ("user", "assistant")[i % 2], "content": f"turn {i}"} for i in range(41)]
-    prompt = chat.build_chat_prompt(
+    prompt, _ = chat.truncate_chat(
         [{"role": "system", "content": "Be"}, *turns], lm.tokenizer, 64, 8
     )
     text = lm.tokenizer.decode(prompt)

@@ -5,7 +5,7 @@ import pytest
 from helpers import build_inputs, build_tiny_lm, generate_token_ids, to_numpy
 
 import keras_nanochat as kn
-from keras_nanochat.generation import logprobs, prefill
+from keras_nanochat.generation import prefill, sampling
 from keras_nanochat.generation.model_runner import get_model_runner
 from keras_nanochat.generation.scheduler import Scheduler
 from keras_nanochat.generation.shape_policy import ShapePolicy
@@ -45,7 +45,7 @@ def generate_checked_ids(lm, prompt, token_count, is_on_cpu=True):
     logits = to_numpy(lm(build_inputs([ids + [0] * (CONTEXT_LENGTH - len(ids))])))[0]
     log_probabilities = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     expected = log_probabilities[range(len(prompt) - 1, len(ids) - 1), ids[len(prompt) :]]
-    actual = [logprobs.parse_record(record, 0)[0][1] for record in sequence.logprob_records]
+    actual = [sampling.parse_logprob_record(x, 0)[0][1] for x in sequence.logprob_records]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
     return ids
 

@@ -16,7 +16,7 @@ import keras_nanochat as kn
 from keras_nanochat.data.conversations.dataset import ConversationEncoder
 from keras_nanochat.data.conversations.records import parse_conversation
 from keras_nanochat.generation import detokenizer
-from keras_nanochat.generation.chat import build_chat_prompt, stream_continuation
+from keras_nanochat.generation.chat import stream_continuation, truncate_chat
 from keras_nanochat.generation.detokenizer import detokenize_reply
 
 pytest.importorskip("fastapi")
@@ -278,9 +278,7 @@ def test_server_and_chat_render_messages_as_sft_does(lm, server, client, monkeyp
     conversation = parse_conversation([*messages, {"role": "assistant", "content": ""}])
     [segment] = ConversationEncoder(lm.tokenizer, 128).encode_conversation(conversation).segments
     assert (
-        prompts
-        == [segment.ids[:-1].tolist()]
-        == [build_chat_prompt(messages, lm.tokenizer, 128, 1)]
+        prompts == [segment.ids[:-1].tolist()] == [truncate_chat(messages, lm.tokenizer, 128, 1)[0]]
     )
 
 
