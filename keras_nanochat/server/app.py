@@ -25,7 +25,7 @@ from keras_nanochat.config.commands.inference import ServeSettings, is_loopback
 from keras_nanochat.generation.engine import Engine
 from keras_nanochat.server import jobs
 from keras_nanochat.server.jobs import DecodeJob, Event, Payload
-from keras_nanochat.server.schemas import MAX_BODY_BYTES, APIError
+from keras_nanochat.server.schemas import ERROR_HEADERS, MAX_BODY_BYTES, APIError
 from keras_nanochat.server.worker import DecodeWorker
 
 _HOST_HEADER = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(?::\d+)?")
@@ -228,12 +228,11 @@ async def _read_body(request: Request) -> bytes:
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    match error:
-        case APIError():
-            return error.build_response()
-        case HTTPException():
-            message = f"{request.method} {request.url.path:.100}: {error.detail}."
-            return APIError(error.status_code, message).build_response()
-        case ClientDisconnect():
-            return APIError(400, "The request body is incomplete.").build_response()
-    return APIError(500, "Internal error. See the server's log.").build_response()
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.url.path:.100}: {error.detail}."
+        error = APIError(error.status_code, message)
+    elif isinstance(error, ClientDisconnect):
+        error = APIError(400, "The request body is incomplete.")
+    elif not isinstance(error, APIError):
+        error = APIError(500, "Internal error. See the server's log.")
+    return JSONResponse(error.body, error.status, ERROR_HEADERS.get(error.status))

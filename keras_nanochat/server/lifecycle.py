@@ -135,9 +135,6 @@ class Server:
     def __exit__(self, *exception_info: object) -> None:
         self.stop_serving()
 
-    def __repr__(self) -> str:
-        return f"Server(url={self.url!r}, model_name={self.model_name!r})"
-
 
 def _create_scheduler(engine: Engine, settings: ServeSettings) -> Scheduler:
     """Returns a scheduler for which every function is compiled."""

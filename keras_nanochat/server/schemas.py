@@ -3,7 +3,6 @@
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
-from fastapi.responses import JSONResponse
 from pydantic import BeforeValidator, Field, StrictBool, StrictInt
 
 from keras_nanochat.generation.chat import SAMPLING_DEFAULTS
@@ -52,9 +51,6 @@ class APIError(Exception):
         error_type = ERROR_TYPES.get(status, default_type)
         self.status = status
         self.body = {"error": dict(message=message, type=error_type, param=param, code=code)}
-
-    def build_response(self) -> JSONResponse:
-        return JSONResponse(self.body, self.status, ERROR_HEADERS.get(self.status))
 
 
 def _wrap_string(value: object) -> object:
