@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
+import textwrap
 from collections.abc import Iterator
 from types import CodeType
 
-MAX_ITEMS_SHOWN = 4
+MAX_DESCRIPTION_LENGTH = 400  # A training step has an argument for each weight.
 
 
 class RecompileError(AssertionError):
@@ -63,17 +64,16 @@ def no_recompiles(strict: bool = False) -> contextlib.AbstractContextManager[Non
 def _guard_compilations(strict: bool, caller: CodeType) -> Iterator[None]:
     from keras_nanochat.backends.jax import compile_tracker as jax_tracker
 
-    recompilations: list[str] = []
-    first_compilations: list[str] = []
+    messages: list[str] = []
 
     def record_compilation(function: str, before: dict | None, after: dict) -> None:
         if before is not None:
-            changes = _describe_changes(before, after)
-            recompilations.append(f"{function} compiled again: {changes}.")
-        elif strict:
-            shapes = _join_truncated([f"{name} is {shape}" for name, shape in after.items()], "; ")
-            suffix = f": {shapes}" if shapes else ""
-            first_compilations.append(f"{function} compiled for the first time{suffix}.")
+            message = f"{function} compiled again: {_describe_changes(before, after)}."
+        else:
+            shapes = "; ".join(f"{name} is {shape}" for name, shape in after.items())
+            message = f"{function} compiled for the first time: {shapes or 'no known shapes'}."
+        if strict or before is not None:
+            messages.append(textwrap.shorten(message, MAX_DESCRIPTION_LENGTH))
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax_tracker.track_compilations(record_compilation, caller))
@@ -86,9 +86,9 @@ def _guard_compilations(strict: bool, caller: CodeType) -> Iterator[None]:
         initial_graph_count = _count_xla_graphs()
         yield
     if graph_count := _count_xla_graphs() - initial_graph_count:
-        recompilations.append(f"New graphs that PyTorch/XLA compiled: {graph_count}.")
-    if messages := recompilations + first_compilations:
-        raise _make_error(_join_truncated(messages, "\n"))
+        messages.append(f"New graphs that PyTorch/XLA compiled: {graph_count}.")
+    if messages:
+        raise _make_error("\n".join(messages))
 
 
 def _count_xla_graphs() -> int:
@@ -112,12 +112,6 @@ def _describe_changes(before: dict[str, str], after: dict[str, str]) -> str:
         for name in before | after
         if before.get(name) != after.get(name)
     ]
-    return _join_truncated(changed, "; ") or (
+    return "; ".join(changed) or (
         "no shape changed, so the function was recreated, or a static argument or sharding changed"
     )
-
-
-def _join_truncated(items: list[str], separator: str) -> str:
-    if len(items) > MAX_ITEMS_SHOWN:
-        items = [*items[:MAX_ITEMS_SHOWN], f"and {len(items) - MAX_ITEMS_SHOWN} more"]
-    return separator.join(items)

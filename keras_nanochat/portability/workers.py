@@ -56,6 +56,13 @@ def start_worker(environment: Mapping[str, str], import_keras: bool) -> Iterator
         yield call_function
 
 
+def check_installed(backend: str) -> None:
+    """Raises ImportError, which names the extra to install, unless `backend` is installed."""
+    if not importlib.util.find_spec(backend):
+        extra = "`xla` extra on Python 3.12 or 3.13" if backend == "torch_xla" else "`torch` extra"
+        raise ImportError(f"{backend} is not installed. Install this package's {extra}.")
+
+
 def check_tolerances(**tolerances: float | None) -> dict[str, float]:
     """Validates the tolerance parameters, and returns those that are set by what they limit."""
     kinds = {"tolerance": "outputs", "gradient_tolerance": "gradients", "step_tolerance": "steps"}

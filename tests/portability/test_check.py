@@ -189,7 +189,7 @@ def test_check_reports_unreadable_files_and_continues(tmp_path, capsys):
     assert status == 2 and [f["line"] for f in json.loads(stdout)] == [2]
     for message in (
         "old.py:2 is not valid",
-        "latin.py cannot be decoded",
+        "latin.py cannot be read",
         "truncated.ipynb is not a",
     ):
         assert message in stderr

@@ -9,7 +9,7 @@ from helpers import REFERENCE_DIRECTORY, UPSTREAM_CHECKPOINT, run_cli
 import keras_nanochat as kn
 from keras_nanochat.cli.main import main
 from keras_nanochat.portability import assert_same, diff
-from keras_nanochat.portability.comparison import errors, recorder
+from keras_nanochat.portability.comparison import errors
 
 pytestmark = pytest.mark.one_backend
 PRESETS = sorted(path.parent for path in Path(__file__).parents[2].glob("presets/*/preset.json"))
@@ -77,7 +77,7 @@ def test_diff_supports_dropout_and_batch_normalization(models_path):
 
 def build_record(output=(1.0, 2.0), gradient=(3.0, 4.0), update=(0.1, 0.1)):
     output, gradient, update, loss = (
-        recorder.compute_sketch(np.array(x, "float32")) for x in (output, gradient, update, 1)
+        errors.compute_sketch(np.array(x, "float32")) for x in (output, gradient, update, 1)
     )
     step = {"loss": loss, "weights": {"w": update}, "norms": {"w": 1.0}}
     return {"outputs": {"layer": output}, "gradients": {"w": gradient}, "steps": [step]}
@@ -106,9 +106,9 @@ def test_sketch_preserves_distances():
     values = rng.standard_normal(5 * errors.SKETCH_SIZE + 7, "float32")
     one_element = np.zeros_like(values)
     one_element[-1] = 1
-    sketch = recorder.compute_sketch(values)[1]
+    sketch = errors.compute_sketch(values)[1]
     for change in (one_element, np.full_like(values, 0.01)):
-        distance = np.linalg.norm(recorder.compute_sketch(values + change)[1] - sketch)
+        distance = np.linalg.norm(errors.compute_sketch(values + change)[1] - sketch)
         assert distance == pytest.approx(np.linalg.norm(change), rel=0.01)
 
 

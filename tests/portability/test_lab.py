@@ -127,7 +127,7 @@ with open(sys.argv[2], "w") as file:
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["growing-cash"], "Did you mean 'growing_cache'?"),
+        (["growing-cash"], "Unknown experiment 'growing-cash'. Valid names: matmul,"),
         (["--torch-xla", "no/python"], "torch_xla='no/python' is not an executable"),
         (["matmul", "--write", "page.md"], "--write needs every experiment's result"),
         (["--write", __file__ + ".d/page.md"], ".d does not exist"),

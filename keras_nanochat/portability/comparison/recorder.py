@@ -16,8 +16,7 @@ import numpy as np
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
-from keras_nanochat.portability.comparison import errors
-from keras_nanochat.portability.comparison.errors import ROUNDING_FRACTION, Sketch
+from keras_nanochat.portability.comparison.errors import ROUNDING_FRACTION, Sketch, compute_sketch
 from keras_nanochat.portability.workers import import_function
 
 NOISE_STDDEV = 0.02  # for weights that are all zero
@@ -39,11 +38,6 @@ class GradientRecorder(keras.optimizers.Optimizer):
     def get_gradient(self, variable: keras.Variable) -> keras.Variable:
         """Returns the variable that stores the last gradient of `variable`."""
         return self.recorded_gradients[keras_compat.get_variable_index(self, variable)]
-
-
-def compute_sketch(tensor: Tensor) -> Sketch:
-    """Returns the sketch of a backend's tensor."""
-    return errors.compute_sketch(keras.ops.convert_to_numpy(tensor))
 
 
 def record_model(job: dict[str, Any], dtype: str, shelf_path: str) -> dict:
@@ -138,7 +132,7 @@ def _record_outputs(model: keras.Model, x: Any) -> tuple[dict, dict[int, int], A
                 backends.train_step.sync_model_state(model)  # PyTorch/XLA defers the layer.
                 label = f"{name} (call {call_counts[name]})" if call_counts[name] > 1 else name
                 label = f"{label} (output {index})" if len(tensors) > 1 else label
-                outputs[label] = compute_sketch(tensor)
+                outputs[label] = compute_sketch(keras.ops.convert_to_numpy(tensor))
         for weight in layer.weights:
             weight_order.setdefault(id(weight), len(outputs))
         return result
@@ -172,7 +166,7 @@ def _record_steps(
         displacements = {
             name: (w.shape, sketch_weight(name) - start[name]) for name, w in weights.items()
         }
-        loss_sketch = compute_sketch(np.float32(loss))
+        loss_sketch = compute_sketch(np.array(loss, "float32"))
         steps.append({"loss": loss_sketch, "weights": displacements, "norms": norms})
     return steps
 

@@ -1,7 +1,6 @@
 """Runs each side of a comparison in a subprocess with its own backend."""
 
 import contextlib
-import importlib.util
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -134,15 +133,8 @@ def _resolve_sides(backends: Sequence[str] | None, dtypes: Sequence[str]) -> lis
     sides = [{"backend": b, "dtype": d} for b, d in zip(backends, dtypes, strict=True)]
     if sides[0] == sides[1]:
         raise ValueError(f"Both sides are the same: {backends=}, {dtypes=}. One pair must differ.")
-    if "torch" in backends and not importlib.util.find_spec("torch"):
-        raise ImportError(
-            "torch is not installed. Install this package's `torch` extra, or compare two "
-            "dtypes on JAX with --dtypes float32 bfloat16."
-        )
-    if "torch_xla" in backends and not importlib.util.find_spec("torch_xla"):
-        raise ImportError(
-            "torch_xla is not installed. Install this package's `xla` extra on Python 3.12 or 3.13."
-        )
+    for backend in backends:
+        workers.check_installed(backend)
     return sides
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import difflib
 import importlib
 import inspect
 import re
@@ -87,6 +86,4 @@ def find_experiment(name: str) -> Experiment:
     experiments = load_experiments()
     if entry := experiments.get(name.replace("-", "_")):
         return entry
-    close_matches = difflib.get_close_matches(name, experiments, n=1)
-    hint = f"Did you mean {close_matches[0]!r}? " if close_matches else ""
-    raise ValueError(f"Unknown experiment {name!r}. {hint}Valid names: {', '.join(experiments)}.")
+    raise ValueError(f"Unknown experiment {name!r}. Valid names: {', '.join(experiments)}.")

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import importlib.util
 import itertools
 import json
 import os
@@ -20,6 +19,7 @@ import numpy as np
 from keras_nanochat.portability.experiments import registry
 from keras_nanochat.portability.experiments.registry import Experiment
 from keras_nanochat.portability.experiments.runtimes import COUNTED_STEPS
+from keras_nanochat.portability.workers import check_installed
 
 # PyTorch/XLA's interpreter may lack keras-hub and cloudpickle, which the package's `__init__` and
 # `utils.processes` need. So this script imports the experiments under an empty parent package.
@@ -36,12 +36,6 @@ CLEARED_VARIABLES = (
     "JAX_DISABLE_JIT",
     "JAX_ENABLE_X64",
 )
-INSTALL_HINTS = {
-    "torch": "Reinstall this package's `torch` extra.",
-    "jax": "`keras-nanochat doctor` checks JAX's setup.",
-    "torch_xla": "--torch-xla takes a Python interpreter with NumPy, and with torch and "
-    "torch_xla of the same release.",
-}
 SEVERITY = ("carries over", "slows down", "differs silently", "breaks")
 CARRIES_OVER, SLOWS_DOWN, DIFFERS, BREAKS = SEVERITY
 # Verdicts without a severity: no reference to compare with, an expected error, and a skip.
@@ -77,12 +71,10 @@ def lab(name: str | None = None, torch_xla: str | os.PathLike | None = None) -> 
     ```
     """
     experiments = [registry.find_experiment(name)] if name else registry.load_experiments().values()
-    if not importlib.util.find_spec("torch"):
-        raise ImportError("The lab requires torch. Install this package's `torch` extra.")
+    check_installed("torch")
     xla_python = torch_xla and shutil.which(os.path.expanduser(torch_xla))
     if torch_xla and not xla_python:
-        hint = INSTALL_HINTS["torch_xla"]
-        raise ValueError(f"torch_xla={os.fspath(torch_xla)!r} is not an executable. {hint}")
+        raise ValueError(f"torch_xla={os.fspath(torch_xla)!r} is not an executable Python.")
     runs = {}
     if xla_python:  # Not concurrent with JAX: only one process at a time can open a TPU.
         runs["torch_xla"] = _run_experiments("torch_xla", os.path.abspath(xla_python), experiments)
@@ -136,8 +128,7 @@ def _run_worker(runtime: str, python: str, names: list[str]) -> tuple[dict, list
             last_error_line = stderr.splitlines()[-1]
         lines = [json.loads(line) for line in results_path.read_text().splitlines()]
     if not lines:
-        hint = INSTALL_HINTS[runtime]
-        raise OSError(f"{python} could not start {runtime} ({last_error_line}). {hint}")
+        raise OSError(f"{python} could not start {runtime}: {last_error_line}")
     return lines[0], lines[1:], last_error_line
 
 
@@ -230,10 +221,7 @@ def format_overview(report: dict[str, Any]) -> str:
         lines += ["", group.upper()]
         for experiment in experiments:
             lines += ["", f"{experiment['name']}: {_format_conclusion(experiment)}"]
-            lines += [
-                line if len(line) <= LINE_WIDTH else f"{line[: LINE_WIDTH - 3]}..."
-                for line in _format_results(experiment)
-            ]
+            lines += [line[:LINE_WIDTH] for line in _format_results(experiment)]
     return "\n".join([*lines, "", "`keras-nanochat lab NAME` shows the code, cause and fix."])
 
 
@@ -254,18 +242,6 @@ def format_detail(report: dict[str, Any]) -> str:
     return "\n".join([*lines, "", *_format_versions(report)])
 
 
-def format_markdown(report: dict[str, Any]) -> str:
-    """Returns the package versions, and a table of each experiment's verdict on each runtime."""
-    header = ["Experiment", *(LABELS[name] for name in report["runtimes"])]
-    rows = [header, ["---"] * len(header)]
-    for group, experiments in itertools.groupby(report["experiments"], lambda e: e["group"]):
-        rows.append([f"**{group}**"])
-        for entry in experiments:
-            rows.append([f"`{entry['name']}`", *map(_format_verdict, entry["runtimes"].values())])
-    versions = [f"- {line}" for line in _format_versions(report)]
-    return "\n".join([*versions, "", *(f"| {' | '.join(row)} |" for row in rows)])
-
-
 def split_at_table(page: str | os.PathLike) -> tuple[str, str]:
     """Returns the text of `page` before and after the table. `page` need not exist yet."""
     if not (directory := Path(page).parent).is_dir():
@@ -280,29 +256,31 @@ def split_at_table(page: str | os.PathLike) -> tuple[str, str]:
 
 
 def write_table(report: dict[str, Any], page: str | os.PathLike) -> None:
-    """Writes the table between the two markers in `page`."""
+    """Writes the versions, and a table of all verdicts, between the two markers in `page`."""
+    header = ["Experiment", *(LABELS[name] for name in report["runtimes"])]
+    rows = [header, ["---"] * len(header)]
+    for group, experiments in itertools.groupby(report["experiments"], lambda e: e["group"]):
+        rows.append([f"**{group}**"])
+        for entry in experiments:
+            rows.append([f"`{entry['name']}`", *map(_format_verdict, entry["runtimes"].values())])
+    versions = [f"- {line}" for line in _format_versions(report)]
+    lines = [BEGIN_MARKER, *versions, "", *(f"| {' | '.join(row)} |" for row in rows), END_MARKER]
     before, after = split_at_table(page)
-    table = f"{BEGIN_MARKER}\n{format_markdown(report)}\n{END_MARKER}"
-    Path(page).write_text(before + table + after, "utf-8")
+    Path(page).write_text(before + "\n".join(lines) + after, "utf-8")
 
 
 def _format_verdict(result: dict[str, Any]) -> str:
     return f"{result['verdict']} (emulated)" if result["emulated"] else result["verdict"]
 
 
-def _format_claim(experiment: dict[str, Any]) -> str:
+def _format_conclusion(experiment: dict[str, Any]) -> str:
     outcomes = []
     for holds, phrase in ((True, "holds"), (False, "is wrong")):
         if names := [LABELS[n] for n, h in experiment["claim_holds"].items() if h == holds]:
             outcomes.append(f"{phrase} on {' and '.join(names)}")
-    return ", and ".join(outcomes)
-
-
-def _format_conclusion(experiment: dict[str, Any]) -> str:
     emulated = any(result["emulated"] for result in experiment["runtimes"].values())
-    claim = _format_claim(experiment)
     verdict = _format_verdict(experiment | {"emulated": emulated})
-    return f"{verdict}; the claim {claim}" if claim else verdict
+    return f"{verdict}; the claim {', and '.join(outcomes)}" if outcomes else verdict
 
 
 def _format_results(experiment: dict[str, Any]) -> list[str]:

@@ -54,12 +54,6 @@ class Runtime:
         self._rng = np.random.default_rng(0)
         return self.record
 
-    def get_runtime_info(self) -> dict[str, Any]:
-        """Returns the package versions and the platform."""
-        installed = filter(importlib.util.find_spec, self.packages)
-        versions = {name: importlib.metadata.version(name) for name in installed}
-        return {"versions": versions, "platform": self.platform}
-
     @property
     def torch(self) -> ModuleType:
         """The `torch` module, for experiments on torch's own API."""
@@ -285,7 +279,9 @@ def run_experiment(experiment: registry.Experiment, runtime: Runtime) -> dict[st
 def run_worker(runtime_name: str, results_path: str, *names: str) -> None:
     """Writes the runtime's description as JSON, then one line per completed experiment."""
     runtime = {"torch": Runtime, "jax": Jax, "torch_xla": TorchXla}[runtime_name]()
+    installed = filter(importlib.util.find_spec, runtime.packages)
+    versions = {name: importlib.metadata.version(name) for name in installed}
     with open(results_path, "w", buffering=1) as file:
-        print(json.dumps(runtime.get_runtime_info()), file=file)
+        print(json.dumps({"versions": versions, "platform": runtime.platform}), file=file)
         for name in names:
             print(json.dumps(run_experiment(registry.find_experiment(name), runtime)), file=file)

@@ -166,10 +166,8 @@ def read_source_units(path: Path) -> tuple[list[SourceUnit], list[str]]:
             texts = list(_iterate_code_cells(data))
         else:
             texts = [(None, importlib.util.decode_source(data))]
-    except OSError as error:
-        return [], [f"{path} cannot be opened ({error.strerror}). Check its link and permissions."]
-    except (SyntaxError, UnicodeError) as error:
-        return [], [f"{path} cannot be decoded ({error}). Save it as UTF-8."]
+    except (OSError, SyntaxError, UnicodeError) as error:
+        return [], [f"{path} cannot be read ({error}). It must be a readable UTF-8 file."]
     except (ValueError, LookupError, TypeError, AttributeError):
         return [], [f"{path} is not a valid nbformat 4 notebook. Save it again in Jupyter."]
     units, parse_errors = [], []

@@ -207,9 +207,10 @@ class Evaluator:
                 value = join_values(outcomes)
                 return value.add_kinds(test.kinds & VARIATION) if value == PYTHON else value
             case ast.Tuple() | ast.List() | ast.Set():
-                is_indexed = not any(isinstance(x, ast.Starred) for x in node.elts)
                 items = self._evaluate_children(node)
-                return build_container(enumerate(items)) if is_indexed else _build_union(items)
+                if any(isinstance(x, ast.Starred) for x in node.elts):
+                    return build_list(join_values(items))
+                return build_container(enumerate(items))
             case ast.Dict():
                 self._evaluate_children(node)
                 keys = map(_get_key, node.keys)
@@ -223,7 +224,7 @@ class Evaluator:
                 self._assign_target(node.target, value := self.evaluate(node.value))
                 return value
             case ast.Yield():
-                self.results.append(_build_union(self._evaluate_children(node)))
+                self.results.append(build_list(join_values(self._evaluate_children(node))))
             case ast.Lambda():
                 variables = self.variables
                 self.variables = variables | {x.arg: UNKNOWN for x in node.args.args}
@@ -273,7 +274,3 @@ class Evaluator:
         value = build_list(self._evaluate_children(node)[-1])
         self.variables = variables
         return value.add_kinds(Kind.DICTIONARY) if isinstance(node, ast.DictComp) else value
-
-
-def _build_union(items: Sequence[Value]) -> Value:
-    return build_list(join_values(items))

@@ -62,7 +62,12 @@ class Steps:
             self.compilers[function] = set(map(program.resolve_name, decorators)) & set(COMPILERS)
         self._call_sites: dict[FunctionNode, list[ast.Call]] = collections.defaultdict(list)
         for call in self._calls:
-            self._index_call(call)
+            if call.args and (name := program.get_called_name(call)) in COMPILERS:
+                for function in program.get_value(call.args[0]).references:
+                    self.compilers[function].add(name)
+            if (caller := program.find_function(call)) and not program.is_test_code(caller):
+                for callee in self._callees[call] - {caller}:
+                    self._call_sites[callee].append(call)
         self._is_rare_condition = functools.cache(self._matches_condition)
         forwards = (f for f in program.functions if f.name in STEP_NAMES or self.compilers[f])
         self._forwards = self._find_reachable(forwards)
@@ -74,14 +79,6 @@ class Steps:
             + list(filter(self._is_model_method, program.functions))
         )
         self._helpers = self._find_reachable(filter(self._is_public_helper, program.functions))
-
-    def _index_call(self, call: ast.Call) -> None:
-        if call.args and (name := self._program.get_called_name(call)) in COMPILERS:
-            for function in self._program.get_value(call.args[0]).references:
-                self.compilers[function].add(name)
-        if (caller := self._program.find_function(call)) and not self._program.is_test_code(caller):
-            for callee in self._callees[call] - {caller}:
-                self._call_sites[callee].append(call)
 
     def _find_reachable(self, functions: Iterable[FunctionNode]) -> set[FunctionNode]:
         """Returns `functions`, and those that they call in most of their executions."""

@@ -102,21 +102,17 @@ class ModuleRecorder:
             if weight.requires_grad and weight.is_floating_point():
                 gradients[name] = torch.zeros(weight.shape) if weight.grad is None else weight.grad
                 self.sources[name] = owner, self._locations.get(owner, self.locator.default)
-        sections = {"outputs": self._outputs, "gradients": gradients}
-        return {"steps": []} | {
-            kind: {name: _compute_sketch(tensor) for name, tensor in tensors.items()}
-            for kind, tensors in sections.items()
-        }
+        record: dict[str, Any] = {"outputs": {}, "gradients": {}, "steps": []}
+        for kind, tensors in (("outputs", self._outputs), ("gradients", gradients)):
+            for name, tensor in tensors.items():
+                record[kind][name] = errors.compute_sketch(tensor.cpu().to_dense().float().numpy())
+        return record
 
     def _find_owner(self, path: str) -> str:
         """Returns the innermost submodule that ran and contains the weight at `path`."""
         while path and (path := path.rpartition(".")[0]) not in self._locations:
             pass
         return path
-
-
-def _compute_sketch(tensor: torch.Tensor) -> errors.Sketch:
-    return errors.compute_sketch(tensor.cpu().to_dense().float().numpy())
 
 
 def _set_seeds() -> None:
@@ -162,19 +158,13 @@ def call_user_function(function: Callable[[], object]) -> tuple[torch.nn.Module,
 
 
 class PortRun:
-    """Runs the model that `function` builds. Each pass has a new instance, since it may keep state.
+    """Runs the model that `function` builds. Each pass has a new instance, as it may keep state."""
 
-    Attributes:
-        locator: Attributes events to the user's lines.
-    """
-
-    def __init__(self, function: Callable[[], object]) -> None:
-        self.function = function
-        self.locator = Locator(locate_definition(function))
+    def __init__(self, function: Callable[[], object], locator: Locator) -> None:
+        """Calls `function` for the batches, the initial weights and any tied weights."""
+        self.function, self.locator = function, locator
+        locator.default = locate_definition(function)
         self._assignments = WeakIdKeyDictionary()  # the lines that assign each weight to a module
-
-    def load_model(self) -> None:
-        """Calls the user's function for the batches, the initial weights and any tied weights."""
 
         def record_registration(module: object, name: str, weight: torch.Tensor) -> None:
             self._assignments.setdefault(weight, []).append(self.locator.locate_caller())

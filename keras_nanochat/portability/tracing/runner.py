@@ -1,6 +1,5 @@
 """Runs `port`'s worker in a subprocess, so that the user's code cannot affect this one."""
 
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +57,6 @@ def port(
             "`torch.nn.Module` and a list of batches."
         )
     overrides = workers.check_tolerances(tolerance=tolerance, gradient_tolerance=gradient_tolerance)
-    if not importlib.util.find_spec("torch"):
-        raise ImportError("`port` requires torch. Install this package's `torch` extra.")
+    workers.check_installed("torch")
     with workers.start_worker(os.environ | WORKER_ENVIRONMENT, import_keras=False) as call_function:
         return call_function(f"{__package__}.worker:run_port", function, overrides)

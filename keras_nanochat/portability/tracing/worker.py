@@ -3,7 +3,6 @@
 import importlib.util
 import linecache
 import math
-import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -101,15 +100,12 @@ def run_port(function: Callable[[], object] | str, tolerances: dict) -> dict[str
     """Returns the report of `port`. Raises `ValueError` if the user's code fails in eager torch."""
     tracer_class, locator = _load_tracer_class(), Locator(Location(str(function), 0))
     try:
-        run = PortRun(import_function(function) if isinstance(function, str) else function)
-        locator = run.locator
-        run.load_model()
+        function = import_function(function) if isinstance(function, str) else function
+        run = PortRun(function, locator)
         run.run_eagerly()
     except (Exception, SystemExit) as error:
         path, line = _format_location(locator.locate_error(error))
         message = f"{path}:{line}: {_summarize_error(error)}" if line else str(error)
-        if re.search("cuda|nvidia", str(error), re.IGNORECASE):
-            message += "\nThe model must run on a CPU. `keras-nanochat check` finds its CUDA calls."
         raise ValueError(message) from error
     tracer, divergence, issues = tracer_class(locator), None, run.find_tied_weights()
     try:
