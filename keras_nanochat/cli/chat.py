@@ -45,12 +45,13 @@ def run_chat_loop(
     from keras_nanochat.generation import chat
 
     is_interactive = prompt is None and sys.stdin.isatty()
+    interrupts = [KeyboardInterrupt] if is_interactive else []
     if not lm.is_chat_model:
         logger.info("This is a base model without chat fine-tuning, so it continues the prompt.")
     if is_interactive:
         logger.info(HELP_MESSAGE)
     messages: list[dict[str, str]] = []
-    for text in _read_lines(is_interactive) if prompt is None else [prompt]:
+    for text in _read_lines(is_interactive, interrupts) if prompt is None else [prompt]:
         if prompt is None and text.lower() == "clear":
             messages = []
             logger.info("The conversation is cleared.")
@@ -66,7 +67,7 @@ def run_chat_loop(
                 raise
             logger.error(f"error: {error}")
             continue
-        with _suppress_interrupt(is_interactive):
+        with contextlib.suppress(*interrupts):
             for text_chunk in stream:
                 if not as_json:
                     print(formatting.escape_control_characters(text_chunk), end="", flush=True)
@@ -75,16 +76,12 @@ def run_chat_loop(
         messages += [turn, {"role": "assistant", "content": reply}]
 
 
-def _suppress_interrupt(is_interactive: bool) -> contextlib.AbstractContextManager:
-    return contextlib.suppress(KeyboardInterrupt) if is_interactive else contextlib.nullcontext()
-
-
-def _read_lines(is_interactive: bool) -> Iterator[str]:
+def _read_lines(is_interactive: bool, interrupts: list) -> Iterator[str]:
     with contextlib.suppress(ImportError):  # Windows has no readline.
         import readline  # noqa: F401  (gives `input` editing and history)
 
     prompt = "\n> " if is_interactive else ""
-    with contextlib.suppress(EOFError), _suppress_interrupt(is_interactive):
+    with contextlib.suppress(EOFError, *interrupts):
         while (line := input(prompt).strip()).lower() not in ("quit", "exit"):
             if line:
                 yield line

@@ -4,7 +4,6 @@ import collections
 import itertools
 import os
 import re
-import sys
 from collections.abc import Sequence
 
 from keras_nanochat.causal_lm import NanochatCausalLM, from_preset
@@ -15,7 +14,6 @@ from keras_nanochat.utils.hashing import compute_fingerprint
 from keras_nanochat.utils.integers import check_range
 from keras_nanochat.utils.logging import logger
 
-MISSING_EXTRA = 'lm-evaluation-harness is not installed. Run: pip install "keras-nanochat[lm-eval]"'
 try:
     from lm_eval import utils as harness_utils
     from lm_eval.api.instance import Instance
@@ -24,9 +22,9 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from tqdm import tqdm
 except ModuleNotFoundError:
-    if __name__ == "__main__":
-        sys.exit(f"error: {MISSING_EXTRA}")
-    raise ImportError(MISSING_EXTRA) from None
+    raise ImportError(
+        'The harness is missing. Run: pip install "keras-nanochat[lm-eval]"'
+    ) from None
 
 # The harness passes rendered chats as strings. In them, this Unicode noncharacter precedes the name
 # of each special token, so that such a name in a task's text is tokenized as text.

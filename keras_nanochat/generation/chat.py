@@ -94,11 +94,9 @@ def stream_reply(lm: LanguageModel, conversation: Conversation, **settings: Any)
         print(text, end="")
     ```
     """
-    max_new_tokens = (SAMPLING_DEFAULTS | settings)["max_new_tokens"]
+    reply_length = (SAMPLING_DEFAULTS | settings)["max_new_tokens"] or 0
     context_length = lm.backbone.max_sequence_length
-    prompt, dropped_count = truncate_chat(
-        conversation, lm.tokenizer, context_length, max_new_tokens or 0
-    )
+    prompt, dropped_count = truncate_chat(conversation, lm.tokenizer, context_length, reply_length)
     stream = TextStream(Engine(lm), prompt, **settings)  # It rejects a prompt that is too long.
     if dropped_count:
         logger.warning(

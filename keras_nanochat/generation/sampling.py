@@ -141,7 +141,7 @@ def compute_logprob_records(logits: Tensor, token_ids: Tensor) -> Tensor:
     return ops.concatenate([ops.cast(ids, "float32"), logprobs], axis=1)
 
 
-def parse_logprob_record(record: np.ndarray, top_count: int) -> list[tuple[int, float]]:
+def parse_record(record: np.ndarray, top_count: int) -> list[tuple[int, float]]:
     """Returns (id, log probability) of the chosen token, and then of the most probable tokens."""
     ids, logprobs = record.reshape(2, -1)[:, : 1 + top_count].tolist()
     return list(zip(map(int, ids), logprobs, strict=True))

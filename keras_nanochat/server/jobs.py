@@ -14,7 +14,7 @@ import numpy as np
 from keras_nanochat.generation.chat import truncate_chat
 from keras_nanochat.generation.detokenizer import parse_reply
 from keras_nanochat.generation.engine import Engine
-from keras_nanochat.generation.sampling import parse_logprob_record
+from keras_nanochat.generation.sampling import parse_record
 from keras_nanochat.server import schemas
 from keras_nanochat.server.choices import Choice, Delta
 from keras_nanochat.server.schemas import MAX_CHOICES, MAX_LOGPROB_COUNT, APIError
@@ -124,9 +124,7 @@ class DecodeJob:
     def parse_logprobs(self, delta: Delta) -> list[Logprobs]:
         """Returns the log probabilities at each token of `delta`."""
         records = self.sequences[delta.choice_index].logprob_records or []
-        return [
-            parse_logprob_record(records[x.position], self.top_count or 0) for x in delta.tokens
-        ]
+        return [parse_record(records[x.position], self.top_count or 0) for x in delta.tokens]
 
     def format_token(self, token_id: int) -> str:
         """Escapes the bytes of a partial character, so that distinct tokens stay distinct."""
@@ -316,7 +314,7 @@ class CompletionJob(DecodeJob):
         if self.scored_prompts and delta.is_first:  # The first token has no log probability.
             ids, offsets = self.prompts[index] + ids, self._compute_offsets(index) + offsets
             records = self.prompt_records[index]
-            entries = [[], *(parse_logprob_record(x, self.top_count) for x in records), *entries]
+            entries = [[], *(parse_record(x, self.top_count) for x in records), *entries]
         alternatives = ({self.format_token(i): x for i, x in pairs} for pairs in entries)
         choice["logprobs"] = {
             "tokens": list(map(self.format_token, ids)),

@@ -1,7 +1,6 @@
 """Running a server in background threads, and embedding its web chat in a notebook."""
 
 import atexit
-import errno
 import html
 import json
 import os
@@ -33,13 +32,13 @@ WILDCARD_ADDRESSES = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def create_listener(host: str, port: int) -> socket.socket:
-    """Returns a listening socket, or raises an OSError that names the flag to change."""
+    """Returns a listening socket, or raises an OSError that names the flags to change."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
-        flag = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
-        raise OSError(f"Cannot listen on {host}:{port}: {error}. Use another {flag}.") from None
+        message = f"Cannot listen on {host}:{port}: {error}. Use another --port or --host."
+        raise OSError(message) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
 
@@ -61,9 +60,7 @@ class Server:
         listener: socket.socket,
         dtype: str | None = None,
     ) -> None:
-        if lm.preprocessor is None:
-            raise ValueError("The model has no tokenizer. Give it a `preprocessor` to serve it.")
-        lm.check_tokenizer(lm.preprocessor.tokenizer)
+        lm.check_tokenizer(lm.tokenizer)  # before the compilation, which is slow
         self.model_name, self.port = settings.name or settings.model, listener.getsockname()[1]
         host = WILDCARD_ADDRESSES.get(settings.host, settings.host)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}"

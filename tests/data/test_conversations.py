@@ -137,9 +137,9 @@ def test_epoch_contains_each_reply_once_and_overlong_conversations_are_counted(t
     assert not np.array_equal(first[0][1], second[0][1])
 
 
-def test_long_conversation_is_truncated_for_training_and_chat(tokenizer, capsys):
+def test_long_conversation_is_truncated_for_training_and_chat(tokenizer):
     turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 50_000]
     conversations = tokenize_conversations([("here", turns)], tokenizer)
     assert ChatDataset(conversations, 32, 1, 0).counts["tokens_dropped"] == 3 * 100_000 - 32
-    assert len(truncate_chat(turns[:-1], tokenizer, 32, 8)[0]) <= 24
-    assert "oldest turns were dropped" in capsys.readouterr().err
+    prompt, dropped_count = truncate_chat(turns[:-1], tokenizer, 32, 8)
+    assert len(prompt) <= 24 and dropped_count > 0

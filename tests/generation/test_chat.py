@@ -119,8 +119,9 @@ def test_old_turns_are_dropped_and_a_long_one_is_rejected(lm, capsys):
     )
     text = lm.tokenizer.decode(prompt)
     assert len(prompt) <= 56 and "Be\n\nturn 3" in text and "turn 40" in text
+    lm.stream(turns)
     assert "oldest turns were dropped" in capsys.readouterr().err
-    with pytest.raises(ValueError, match="too long for this model's context of 64"):
+    with pytest.raises(ValueError, match="too long for a context of 64"):
         lm.chat("word " * 100)
 
 

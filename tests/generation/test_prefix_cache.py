@@ -45,7 +45,7 @@ def generate_checked_ids(lm, prompt, token_count, is_on_cpu=True):
     logits = to_numpy(lm(build_inputs([ids + [0] * (CONTEXT_LENGTH - len(ids))])))[0]
     log_probabilities = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     expected = log_probabilities[range(len(prompt) - 1, len(ids) - 1), ids[len(prompt) :]]
-    actual = [sampling.parse_logprob_record(x, 0)[0][1] for x in sequence.logprob_records]
+    actual = [sampling.parse_record(record, 0)[0][1] for record in sequence.logprob_records]
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
     return ids
 
