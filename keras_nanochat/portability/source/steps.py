@@ -63,8 +63,8 @@ class Steps:
         self._call_sites: dict[FunctionNode, list[ast.Call]] = collections.defaultdict(list)
         for call in self._calls:
             if call.args and (name := program.get_called_name(call)) in COMPILERS:
-                for function in program.get_value(call.args[0]).references:
-                    self.compilers[function].add(name)
+                for compiled in program.get_value(call.args[0]).references:
+                    self.compilers[compiled].add(name)
             if (caller := program.find_function(call)) and not program.is_test_code(caller):
                 for callee in self._callees[call] - {caller}:
                     self._call_sites[callee].append(call)
