@@ -38,7 +38,7 @@ def read_parameters(path):
 @pytest.mark.one_backend
 @pytest.mark.parametrize("module", MODULES)
 def test_torch_has_the_signatures_of_jax(module):
-    excluded = {"backends", "experiments"}  # The lab's experiments call JAX's modules directly.
+    excluded = {"backends", "experiments", "conversion"}  # The last two import JAX's modules.
     paths = (path for path in ROOT.rglob("*.py") if not excluded & {*path.relative_to(ROOT).parts})
     sources = (path.read_text() for path in paths)
     used_names = set(re.findall(rf"\b{module}\.(\w+)", "".join(sources)))
