@@ -22,9 +22,7 @@ try:
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
     from tqdm import tqdm
 except ModuleNotFoundError:
-    raise ImportError(
-        'The harness is missing. Run: pip install "keras-nanochat[lm-eval]"'
-    ) from None
+    raise ImportError("The harness is missing. Install this package's `lm-eval` extra.") from None
 
 # The harness passes rendered chats as strings. In them, this Unicode noncharacter precedes the name
 # of each special token, so that such a name in a task's text is tokenized as text.
