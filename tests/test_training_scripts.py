@@ -12,7 +12,7 @@ from helpers import generate_conversations, write_jsonl
 from packaging.requirements import Requirement
 
 import keras_nanochat as kn
-from keras_nanochat.data.discovery.climbmix import CLIMBMIX
+from keras_nanochat.data.discovery.climbmix import CORPORA
 
 TRAINING_DIRECTORY = Path(__file__).parents[1] / "training"
 NOTEBOOK_NAMES = ("kaggle_v5e8", "colab_one_chip", "free_gpu")
@@ -128,9 +128,8 @@ def test_notebook_ends_in_a_chat(name, flags, corpus, tmp_path):
 def test_kaggle_notebook_downloads_shards_and_continues_from_its_output(
     flags, hub, corpus, tmp_path
 ):
-    names = ("shard_00000.parquet", "shard_06542.parquet")
-    shards = (path.read_bytes() for path in sorted(corpus.iterdir()))
-    hub.repositories[f"datasets/{CLIMBMIX}"] = dict(zip(names, shards, strict=False))
+    stories, shard = CORPORA["tinystories"], min(corpus.iterdir()).read_bytes()
+    hub.repositories[f"datasets/{stories.repository}"] = dict.fromkeys(stories.file_names, shard)
 
     def run_session(session_name, **session_flags):
         session = tmp_path / session_name
