@@ -96,10 +96,10 @@ def test_chat_template_has_our_tokens_and_keeps_special_token_names_as_text(mode
 
 
 @pytest.mark.one_backend
-def test_missing_extra_gives_the_install_command(monkeypatch):
+def test_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, MODULE)
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(ImportError, match=r'^[^\n]*pip install "keras-nanochat\[lm-eval\]"$'):
+    with pytest.raises(ImportError, match="Install this package's `lm-eval` extra"):
         importlib.import_module(MODULE)
 
 
