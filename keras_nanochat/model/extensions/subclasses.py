@@ -14,7 +14,6 @@ import numpy as np
 
 from keras_nanochat import backends
 from keras_nanochat.backends import Tensor, keras_compat
-from keras_nanochat.backends.verification import compute_relative_error
 from keras_nanochat.config.architecture import Architecture
 from keras_nanochat.model import kv_cache
 from keras_nanochat.model.base import BaseBackbone
@@ -89,6 +88,10 @@ def check_position_mixing(backbone: BaseBackbone) -> None:
                 hidden = backbone.compute_hidden_states(embeddings, token_ids=ids)
         return backends.jit.replicate_array(cast_to_float32(hidden)), cache
 
+    def compute_error(actual: Tensor, expected: Tensor) -> float:
+        actual, expected = map(keras.ops.convert_to_numpy, (actual, expected))
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
     length = min(CHECK_LENGTH, architecture.max_sequence_length)
     id_count = min(CHECK_ID_COUNT, architecture.vocabulary_size)
     ids = rng.integers(id_count, size=(1, length), dtype="int32")
@@ -96,7 +99,7 @@ def check_position_mixing(backbone: BaseBackbone) -> None:
     for split in range(1, length, 3 * CHUNK_SIZE):
         other_ids = np.concatenate([ids[:, :split], (ids[:, split:] + 1) % id_count], axis=1)
         hidden = run_backbone(values, other_ids, None, None)[0]
-        if compute_relative_error(hidden[:, :split], expected[:, :split]) > FLOAT32_TOLERANCE:
+        if compute_error(hidden[:, :split], expected[:, :split]) > FLOAT32_TOLERANCE:
             raise ValueError(
                 f"{type(backbone).__name__} reads future tokens: its outputs before position "
                 f"{split} change with the tokens from there on. Make each layer causal."
@@ -108,7 +111,7 @@ def check_position_mixing(backbone: BaseBackbone) -> None:
             chunk_ids, starts = ids[:, start : start + CHUNK_SIZE], np.array([start], "int32")
             hidden, cache = run_backbone(values, chunk_ids, cache, starts)
             chunks.append(hidden)
-        error = compute_relative_error(keras.ops.concatenate(chunks, axis=1), expected)
+        error = compute_error(keras.ops.concatenate(chunks, axis=1), expected)
         reason = f"differs from its forward pass by {error:.1e}"
     except Exception as exception:  # A custom layer may fail in any way.
         error, reason = math.inf, f"fails ({str(exception).strip()[:200]})"

@@ -11,7 +11,6 @@ import torch
 from torch.nn import Module
 from torch.utils import _pytree as pytree
 
-from keras_nanochat.backends.verification import compute_relative_error
 from keras_nanochat.portability.comparison import errors
 from keras_nanochat.portability.conversion import graph as graphs
 from keras_nanochat.portability.conversion.graph import Graph, Results, Tensors, convert_to_array
@@ -129,8 +128,10 @@ def _describe_mismatch(module: Module, comparison: dict, expected: dict, actual:
         name = next((x for x in reversed(order) if x and x in failures), next(iter(failures)))
         row, subject = failures[name], f"the gradient of `{failures[name]['name']}`"
     else:
-        pairs = zip(order, actual["activations"].values(), activations.values(), strict=False)
-        names = (x for x, *pair in pairs if compute_relative_error(*pair) > row["tolerance"])
+        pairs = zip(activations.values(), actual["activations"].values(), strict=False)
+        sketches = ([errors.compute_sketch(np.asarray(x)) for x in pair] for pair in pairs)
+        distances = (errors.compute_relative_error(first, second) for first, second in sketches)
+        names = (x for x, error in zip(order, distances, strict=False) if error > row["tolerance"])
         name, subject = next(names, ""), f"the {row['name']}"
     location = graphs.create_locator(module).locate_module(module.get_submodule(name))
     amount = "is NaN" if row["error"] is None else f"has an error of {row['error']:.2g}"
